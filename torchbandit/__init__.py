@@ -1,0 +1,1 @@
+"""Contextual bandits whose rewards drift."""
