@@ -1,0 +1,120 @@
+"""Reads a CSV or Parquet file into a frame whose index is the file's own row numbers."""
+
+import bz2
+import csv
+import glob
+import gzip
+import io
+import lzma
+import os
+import zlib
+from collections import Counter
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pandas as pd
+
+from torchbandit.data.cells import MISSING, as_text
+from torchbandit.data.columns import match_column, with_plain_numbers
+from torchbandit.data.layout import find_layout
+
+MAX_BYTES = 2_000_000_000
+MAX_CELLS = 100_000_000
+
+_LAYOUT_LINES = 200
+_LAYOUT_CHARACTERS = 1_000_000
+_NUMBER_TYPES = ("int", "integer", "float", "double", "decimal")
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+
+def read_table(path: str | os.PathLike[str], *, header: bool | None = None, text: Collection[str] = ()) -> pd.DataFrame:
+    """A local table, without its empty rows, indexed by row number as a spreadsheet would show it.
+
+    Args:
+        path: A CSV file, which may be compressed, or a Parquet file.
+        header: Whether a CSV file's first row holds names. By default, it does if it is unlike the rows below.
+        text: Names or positions of columns to keep as written, so that "007" is not read as 7.
+    """
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise FileNotFoundError(f"{str(path)!r} is not a file; give the path of a local CSV or Parquet file")
+    try:
+        if file.stat().st_size > MAX_BYTES:
+            raise ValueError(f"the file is over the limit of {MAX_BYTES:,} bytes; keep fewer rows or columns")
+        is_parquet = file.suffix.lower() in (".parquet", ".pq")
+        frame = _read_parquet(file, text) if is_parquet else _read_csv(file, header, text)
+    except UnicodeError:
+        raise ValueError(f"cannot read {file.name!r}: it is not UTF-8 text; save it as CSV UTF-8 or Parquet") from None
+    except (ValueError, OSError, EOFError, csv.Error, lzma.LZMAError, zlib.error, duckdb.Error) as error:
+        cause = str(error).strip().partition("\n")[0].removeprefix("Error tokenizing data. C error: ")
+        raise ValueError(f"cannot read {file.name!r}: {cause}") from error
+    frame = frame.dropna(how="all")
+    if frame.empty:
+        raise ValueError(f"{file.name!r} has no rows of data; export it again")
+    return frame
+
+
+def _read_csv(file: Path, header: bool | None, text: Collection[str]) -> pd.DataFrame:
+    with _OPENERS.get(file.suffix.lower(), open)(file, "rt", encoding="utf-8-sig") as stream:
+        lines = io.StringIO(stream.read(_LAYOUT_CHARACTERS)).readlines()
+        if stream.read(1):
+            lines.pop()  # It was cut short.
+        layout = find_layout(lines[:_LAYOUT_LINES], header)
+        names = _checked_names(layout.names)
+        verbatim = {match_column(names, name) for name in text}
+        stream.seek(0)
+        frame = pd.read_csv(
+            stream,
+            sep=r"\s+" if layout.separator == " " else layout.separator,
+            decimal=layout.decimal or ".",
+            skiprows=layout.rows_above_data,
+            nrows=MAX_CELLS // len(names) + 1,
+            names=names,
+            index_col=False,
+            dtype={name: object for name in names if name in verbatim},
+            na_values={name: [""] if name in verbatim else list(MISSING) for name in names},
+            keep_default_na=False,
+            skipinitialspace=True,
+            skip_blank_lines=False,  # Keeps the row numbers true.
+            low_memory=False,  # Gives a column one type throughout.
+        )
+    _check_size(*frame.shape)
+    frame.index += layout.rows_above_data + 1
+    for name in frame.columns:
+        if name not in verbatim and not pd.api.types.is_numeric_dtype(frame[name]):
+            frame[name] = with_plain_numbers(frame[name], layout.decimal)
+    return frame
+
+
+def _read_parquet(file: Path, text: Collection[str]) -> pd.DataFrame:
+    with duckdb.connect(config={"autoinstall_known_extensions": False, "autoload_known_extensions": False}) as database:
+        table = database.read_parquet(glob.escape(str(file.resolve())), hive_partitioning=False)
+        _check_size(*table.shape)
+        names = _checked_names([as_text(name) for name in table.columns])
+        verbatim = {match_column(names, name) for name in text}
+        # All but numbers arrive as text, as they would from a CSV file.
+        selected = [
+            f"#{position}" if kind.id.endswith(_NUMBER_TYPES) and name not in verbatim else f"#{position}::VARCHAR"
+            for position, (name, kind) in enumerate(zip(names, table.types, strict=True), 1)
+        ]
+        frame = table.project(", ".join(selected)).df()
+    frame.columns = pd.Index(names)
+    frame.index += 1
+    return frame
+
+
+def _checked_names(header: list[str]) -> list[str]:
+    names = [name or f"Unnamed: {position}" for position, name in enumerate(header)]
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise ValueError(
+            f"{count} columns are named {name!r}; rename them or, if there is no header, name the label by position (-1)"
+        )
+    return names
+
+
+def _check_size(rows: int, columns: int) -> None:
+    if rows * columns > MAX_CELLS:
+        raise ValueError(f"the table is over the limit of {MAX_CELLS:,} cells; keep fewer rows or columns")
