@@ -11,7 +11,9 @@ MISSING = frozenset({"", "?", "-", "NA", "na", "N/A", "n/a", "#N/A", "NaN", "nan
 
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 # Wide on purpose: "$5", "(3)" and "12 kg" are numbers to be refused, not categories.
-_NUMBER_LIKE = re.compile(r"[-+−($€£¥ ]*[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?(?:[-)]|\s*[%$€£¥]|\s[^\s\d]{1,5})?")
+_NUMBER_LIKE = re.compile(
+    r"[-+−($€£¥ ]*[.,]?\d+([.,'’\s]\d{3}|,\d\d)*([.,]\d*)?([eE][-+]?\d+)?([-)]|\s*[%$€£¥]|\s[^\s\d]{1,5})?"
+)
 _SPELLINGS = {
     ".": re.compile(r"[-+]?(\d*|[1-9]\d{0,2}([, '’]\d{3})+)(\.\d*)?([eE][-+]?\d+)?"),
     ",": re.compile(r"[-+]?(\d*|[1-9]\d{0,2}([. '’]\d{3})+)(,\d*)?([eE][-+]?\d+)?"),
@@ -25,6 +27,12 @@ def as_text(cell: object) -> str:
     if cell is None or cell is pd.NA or cell != cell:
         return ""
     return str(cell)
+
+
+def spelling_key(text: str) -> str:
+    """The same for "New York" and "new  york.". Short codes keep their case: "a" and "A" often differ."""
+    plain = " ".join(unicodedata.normalize("NFKC", text).split())
+    return plain.casefold().rstrip(".") if len(plain) > 2 else plain
 
 
 def as_number(cell: object, decimal: str | None = None) -> float:

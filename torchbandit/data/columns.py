@@ -13,16 +13,22 @@ LARGEST_NUMBER = 1e140  # Sums of squares stay finite.
 _SAMPLE_SIZE = 1000
 
 
-def match_column(names: Collection[str], wanted: str) -> str | None:
-    """The name that `wanted` means: itself, itself but for case, spaces and underscores, or a position like "-1"."""
+def match_name(names: Collection[str], wanted: str) -> str | None:
+    """The name that is `wanted`, exactly or but for letter case, spaces and underscores."""
     if wanted in names:
         return wanted
     matches = [name for name in names if _name_key(name) == _name_key(wanted)]
     if len(matches) > 1:
         raise ValueError(f"{wanted!r} could mean column {matches[0]!r} or {matches[1]!r}; spell it exactly")
-    if matches:
-        return matches[0]
-    return list(names)[int(wanted)] if is_position(wanted) and -len(names) <= int(wanted) < len(names) else None
+    return matches[0] if matches else None
+
+
+def match_column(names: list[str], wanted: str) -> str | None:
+    """The column that `wanted` means, by name or else by position, such as "0" or "-1"."""
+    name = match_name(names, wanted)
+    if name is None and is_position(wanted) and -len(names) <= int(wanted) < len(names):
+        return names[int(wanted)]
+    return name
 
 
 def find_column(frame: pd.DataFrame, wanted: str, role: str) -> str:
@@ -46,7 +52,7 @@ def refuse_cells(column: pd.Series, bad: np.ndarray, problem: str) -> None:
     if bad.any():
         position = np.flatnonzero(bad)[column.index[bad].argmin()]
         text = as_text(column.iloc[position])
-        cell = repr(text[:60]) if text else "an empty cell"
+        cell = repr(text[:60]) if text else "a missing value"
         raise ValueError(f"column {column.name!r}, row {column.index[position]}: {cell} {problem}")
 
 
@@ -91,7 +97,7 @@ def read_numbers(column: pd.Series) -> np.ndarray:
                 values[position] = as_number(cell)
             except ValueError:
                 refuse_cells(column, np.arange(len(column)) == position, _why_not_a_number(cell))
-    refuse_cells(column, np.abs(values) > LARGEST_NUMBER, "is infinite or too large; correct it or leave it empty")
+    refuse_cells(column, np.abs(values) > LARGEST_NUMBER, "is infinite or too large; correct it or remove the row")
     return values
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from torchbandit.data.cells import MISSING, as_number, as_text
-from torchbandit.data.columns import LARGEST_NUMBER, holds_numbers, match_column, read_numbers, read_texts
+from torchbandit.data.cells import MISSING, as_number, as_text, spelling_key
+from torchbandit.data.columns import LARGEST_NUMBER, holds_numbers, match_name, read_numbers, read_texts
 from torchbandit.data.dates import holds_dates, read_seconds
 from torchbandit.data.scaling import CLIP, running_moments, standardise
 
@@ -57,14 +57,14 @@ class FeatureEncoding:
             start = len(self.names)
             self.names += source.names
             self._starts.append(start)
-            self._slots.append({text: slot for slot, text in enumerate(source.categories, start)})
+            self._slots.append({_category_key(text): slot for slot, text in enumerate(source.categories, start)})
             if source.flags_missing:
-                self._slots[-1].update(dict.fromkeys(MISSING, len(self.names) - 1))
+                self._slots[-1][""] = len(self.names) - 1
         self.names.append("constant")
 
     @classmethod
     def fit(cls, frame: pd.DataFrame, dropped: Mapping[str, str] | None = None) -> tuple[Self, torch.Tensor]:
-        """The encoding of all of `frame`'s columns, and its float32 contexts `[rows, d]`, none scaled by a later row."""
+        """The encoding of `frame`'s columns, and its float32 contexts `[rows, d]`, none scaled by a later row."""
         sources, scaled = [], {}
         for name, column in frame.items():
             kind = "date" if holds_dates(column) else "number" if holds_numbers(column) else "category"
@@ -105,7 +105,7 @@ class FeatureEncoding:
             column = frame[_key(frame.columns, source.column)]
             if source.kind == "category":
                 codes, texts = read_texts(column)
-                slot = np.array([slots.get(text, -1) for text in texts], dtype=np.int64)[codes]
+                slot = np.array([slots.get(_category_key(text), -1) for text in texts], dtype=np.int64)[codes]
                 contexts[np.arange(len(frame)), slot] = 1  # An unseen category lands on the constant.
                 continue
             values = scaled.get(source.column)
@@ -123,7 +123,7 @@ class FeatureEncoding:
         for source, start, slots in zip(self._sources, self._starts, self._slots, strict=True):
             cell = row[_key(row, source.column)]
             if source.kind == "category":
-                context[slots.get(as_text(cell), -1)] = 1.0
+                context[slots.get(_category_key(as_text(cell)), -1)] = 1.0
                 continue
             value = _cell_value(cell, source, number)
             if value != value:
@@ -136,7 +136,7 @@ class FeatureEncoding:
 def _key(names: Any, column: str) -> Any:
     if column in names:
         return column
-    key = match_column(names, column)
+    key = match_name(names, column)
     if key is None:
         raise ValueError(f"the feature column {column!r} is missing; give it in every row, as None if it is unknown")
     return key
@@ -151,11 +151,18 @@ def _cell_value(cell: object, source: Source, number: int) -> float:
     return float(_READERS[source.kind](pd.Series([cell], [number], dtype=object, name=source.column))[0])
 
 
+def _category_key(text: str) -> str:
+    return "" if text in MISSING else spelling_key(text)
+
+
 def _category_source(column: pd.Series) -> Source:
     codes, texts = read_texts(column)
-    by_frequency = [code for code in np.argsort(-np.bincount(codes), kind="stable") if texts[code] not in MISSING]
-    categories = [texts[code] for code in sorted(by_frequency[:MAX_CATEGORIES])]
-    return Source(str(column.name), "category", len(by_frequency) < len(texts), categories)
+    commonest_spellings: dict[str, int] = {}
+    for code in np.argsort(-np.bincount(codes), kind="stable"):
+        commonest_spellings.setdefault(_category_key(texts[code]), code)
+    has_missing = commonest_spellings.pop("", None) is not None
+    kept = sorted(list(commonest_spellings.values())[:MAX_CATEGORIES])
+    return Source(str(column.name), "category", has_missing, [texts[code] for code in kept])
 
 
 def _check_size(sources: list[Source], rows: int) -> None:

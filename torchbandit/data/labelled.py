@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from torchbandit.data.cells import MISSING, looks_like_number
+from torchbandit.data.cells import MISSING, looks_like_number, spelling_key
 from torchbandit.data.columns import find_column, is_position, read_texts, refuse_cells
 from torchbandit.data.encoding import FeatureEncoding
 from torchbandit.data.selection import choose_features
@@ -71,4 +71,9 @@ def _read_classes(column: pd.Series) -> tuple[np.ndarray, list[str]]:
             f"column {column.name!r} looks continuous or like an id, with {len(arms):,} different values in "
             f"{len(column):,} rows; choose a label with classes (at most {MAX_CLASSES:,}), or put its values in bins"
         )
+    spellings: dict[str, str] = {}
+    for code in np.argsort(-np.bincount(labels), kind="stable"):
+        usual = spellings.setdefault(spelling_key(arms[code]), arms[code])
+        if usual != arms[code]:
+            refuse_cells(column, labels == code, f"may be the class {usual!r}; spell them alike, or rename one")
     return labels, arms

@@ -12,6 +12,7 @@ class Layout(NamedTuple):
     decimal: str | None
     rows_above_data: int
     names: list[str]
+    ends_with_separator: bool
 
 
 def find_layout(lines: list[str], header: bool | None) -> Layout:
@@ -29,11 +30,11 @@ def find_layout(lines: list[str], header: bool | None) -> Layout:
     if header is None:
         header = _is_header(first, body)
     width = max(map(len, rows[start:]))
-    if not any(len(row) == width and row[-1] for row in rows[start:]):
-        width -= 1  # A separator at the end of each line opens no column.
+    ends_with_separator = not any(len(row) == width and row[-1] for row in rows[start:])
+    width -= ends_with_separator
     names = (first + [""] * width)[:width] if header else [str(position) for position in range(width)]
     decimal = decimal_mark(cell for row in (body if header else [first, *body]) for cell in row)
-    return Layout(separator, decimal, start + header, names)
+    return Layout(separator, decimal, start + header, names, ends_with_separator)
 
 
 def _split(lines: list[str], separator: str) -> list[list[str]]:
@@ -74,15 +75,22 @@ def _first_table_row(rows: list[list[str]]) -> int:
 
 def _is_header(first: list[str], body: list[list[str]]) -> bool:
     """Whether the first row is unlike the rows below it."""
-    if len(first) > 2 and first[:-1] == [str(position) for position in range(len(first) - 1)]:
-        return True  # pandas writes 0, 1, 2, … above columns that have no names.
-    unlike = like = 0
-    for position, cell in enumerate(first):
-        below = [row[position] for row in body if position < len(row) and row[position] not in MISSING]
-        if cell in MISSING or not below:
-            continue
-        if looks_like_number(cell) or cell in below:
-            like += 1
-        elif all(map(looks_like_number, below)) or len(set(below)) <= len(below) / 2:
-            unlike += 1
-    return unlike > like
+    columns = [
+        [row[position] for row in body if position < len(row) and row[position] not in MISSING]
+        for position in range(len(first))
+    ]
+    # pandas writes 0, 1, 2, … above columns that have no names.
+    counts_up = len(first) > 2 and first[:-1] == [str(position) for position in range(len(first) - 1)]
+    if counts_up and (len(first) > 4 or first[-1] not in columns[-1]):
+        return True
+    filled = [(cell, below) for cell, below in zip(first, columns, strict=True) if cell not in MISSING and below]
+    recurring = sum(cell in below for cell, below in filled)
+    words_above_numbers = sum(
+        not looks_like_number(cell) and cell not in below and all(map(looks_like_number, below))
+        for cell, below in filled
+    )
+    if words_above_numbers:
+        return words_above_numbers >= recurring
+    if recurring or any(looks_like_number(cell) for cell, _ in filled):
+        return False
+    return not body or any(len(set(below)) < len(below) for _, below in filled)

@@ -25,6 +25,7 @@ MAX_CELLS = 100_000_000
 
 _LAYOUT_LINES = 200
 _LAYOUT_CHARACTERS = 1_000_000
+_OVERFLOW = " overflow"  # No real name starts with a space.
 _NUMBER_TYPES = ("int", "integer", "float", "double", "decimal")
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
@@ -71,10 +72,10 @@ def _read_csv(file: Path, header: bool | None, text: Collection[str]) -> pd.Data
             decimal=layout.decimal or ".",
             skiprows=layout.rows_above_data,
             nrows=MAX_CELLS // len(names) + 1,
-            names=names,
+            names=[*names, _OVERFLOW] if layout.ends_with_separator else names,
             index_col=False,
             dtype={name: object for name in names if name in verbatim},
-            na_values={name: [""] if name in verbatim else list(MISSING) for name in names},
+            na_values={name: [""] if name in verbatim else list(MISSING) for name in [*names, _OVERFLOW]},
             keep_default_na=False,
             skipinitialspace=True,
             skip_blank_lines=False,  # Keeps the row numbers true.
@@ -82,6 +83,9 @@ def _read_csv(file: Path, header: bool | None, text: Collection[str]) -> pd.Data
         )
     _check_size(*frame.shape)
     frame.index += layout.rows_above_data + 1
+    if layout.ends_with_separator and len(overflow := frame.pop(_OVERFLOW).dropna()):
+        row = overflow.index[0]
+        raise ValueError(f"row {row} has too many cells; put quotes around cells that contain {layout.separator!r}")
     for name in frame.columns:
         if name not in verbatim and not pd.api.types.is_numeric_dtype(frame[name]):
             frame[name] = with_plain_numbers(frame[name], layout.decimal)
@@ -110,7 +114,7 @@ def _checked_names(header: list[str]) -> list[str]:
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise ValueError(
-            f"{count} columns are named {name!r}; rename them or, if there is no header, name the label by position (-1)"
+            f"{count} columns are named {name!r}; rename them or, with no header, give the label as a position (-1)"
         )
     return names
 
