@@ -1,1 +1,46 @@
-"""Contextual bandits whose rewards drift."""
+"""Contextual bandits whose rewards drift.
+
+Names load on first use, so that the command line's help needs no torch, and a filter needs no Lightning.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torchbandit import envs as envs
+    from torchbandit.agent import Agent as Agent
+    from torchbandit.dynamics import *  # noqa: F403
+    from torchbandit.filters import *  # noqa: F403
+    from torchbandit.functional import resampling as resampling
+    from torchbandit.functional.noise import Noise as Noise
+    from torchbandit.likelihoods import *  # noqa: F403
+    from torchbandit.policies import *  # noqa: F403
+    from torchbandit.simulation import Result as Result
+    from torchbandit.simulation import Rollout as Rollout
+    from torchbandit.simulation import simulate as simulate
+
+_NAMES = {
+    "agent": "Agent",
+    "dynamics": "Discount Dynamics ExponentialSchedule LinearDynamics MeanReverting PowerSchedule RandomWalk Schedule "
+    "Static Transition UnknownLinearDynamics",
+    "filters": "AdaptiveFilter Filter LaplaceFilter MomentFilter ParticleFilter Posterior",
+    "functional.noise": "Noise",
+    "likelihoods": "Likelihood Logistic Normal Probit Softmax",
+    "policies": "BayesUCB EpsilonGreedy Policy ThompsonSampling UCB1 Uniform",
+    "simulation": "Result Rollout simulate",
+}
+_MODULES = {"data": "data", "envs": "envs", "resampling": "functional.resampling"}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+__all__ = [*_HOMES, *_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"{__name__}.{_MODULES[name]}")
+    if name in _HOMES:
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,105 @@
+"""Checks on what users pass in. They run at the public boundary, never inside a rollout."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+LARGEST_INPUT = 1e15  # Squares and products of anything larger would overflow float32.
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> int:
+    """Return `value` as an integer of at least `minimum`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return operator.index(value)
+
+
+def check_batch_shape(batch_shape: Sequence[int]) -> torch.Size:
+    if not isinstance(batch_shape, Sequence):
+        raise TypeError(f"batch_shape must be a tuple such as (64,), got {batch_shape!r}")
+    return torch.Size(check_count("batch_shape", size) for size in batch_shape)
+
+
+def check_instance(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be an instance of {kind.__name__}, got {value!r}")
+
+
+def check_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype not in (torch.float32, torch.float64):
+        raise ValueError(f"dtype must be float32 or float64, got {dtype}: a belief can't be held in less precision")
+    return dtype
+
+
+def check_memory(what: str, needed: float, device: torch.device | str | None) -> None:
+    """Refuse at once what would need more bytes than `device` has."""
+    device = torch.device(device or "cpu")
+    if device.type not in ("cpu", "cuda"):
+        return
+    has = psutil.virtual_memory().total if device.type == "cpu" else torch.cuda.mem_get_info(device)[1]
+    if needed > has:
+        raise MemoryError(f"{what} would need about {needed / 1e9:,.1f} GB, but {device} has {has / 1e9:,.1f} GB")
+
+
+def as_tensor(name: str, value: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """Return `value` as a tensor on `device`. Numbers, lists and arrays are moved there; a tensor must be there."""
+    if not isinstance(value, Tensor):
+        try:
+            return torch.as_tensor(value, dtype=dtype, device=device)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"{name} must be a tensor, an array or numbers, got {type(value).__name__}") from error
+    if value.device != device:
+        raise ValueError(f"{name} must be on {device}, got a tensor on {value.device}")
+    return value if dtype is None or value.dtype == dtype else value.to(dtype)
+
+
+def leading_axis(name: str, value: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return `()` if `value` has `shape`, and `(n,)` if it has one more axis in front."""
+    if value.shape == shape:
+        return ()
+    if value.shape[1:] == shape:
+        return (len(value),)
+    raise ValueError(f"{name} must have shape {tuple(shape)}, or one more axis in front, got {tuple(value.shape)}")
+
+
+def check_shape(name: str, value: Tensor, shape: tuple[int, ...]) -> None:
+    if value.shape != shape:
+        raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(value.shape)}")
+
+
+def check_values(name: str, value: Tensor, valid: Tensor, requirement: str) -> None:
+    """Name the first entry of `value` that is not `valid`."""
+    if not valid.all():
+        place = (~valid).nonzero()[0].tolist()
+        raise ValueError(
+            f"{name} must be {requirement}, got {value[tuple(place)].item()}{f' at {place}' * bool(place)}"
+        )
+
+
+def check_range(name: str, value: Tensor, low: float, high: float, requirement: str) -> None:
+    """Refuse NaN and values outside `[low, high]`."""
+    # A live service pays for this on every call, and for a few values Python is faster than torch.
+    if value.ndim == 0 and low <= value.item() <= high:
+        return
+    if value.ndim == 1 and len(value) <= 32 and all(low <= x <= high for x in value.tolist()):
+        return
+    check_values(name, value, (value >= low) & (value <= high), requirement)
+
+
+def check_finite(name: str, value: Tensor) -> None:
+    check_range(name, value, -LARGEST_INPUT, LARGEST_INPUT, "finite and at most 1e15 in size")
+
+
+def check_rewards(reward: Tensor, supports: Callable[[Tensor], Tensor], support: str) -> None:
+    """Refuse rewards that the likelihood can't produce. NaN means "not observed"."""
+    if reward.ndim == 0 and (math.isnan(value := reward.item()) or (abs(value) <= LARGEST_INPUT and supports(reward))):
+        return
+    check_values("reward", reward, supports(reward) | reward.isnan(), f"{support}, or NaN if not observed")
+    check_finite("reward", reward.nan_to_num(0.0, math.inf, -math.inf))

@@ -1,0 +1,174 @@
+"""Filter a whole log in chunks: sort its rows by arm, and run the arms side by side."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from torchbandit.compiling import Runner
+from torchbandit.functional import chunk
+from torchbandit.functional.chunk import Rows
+from torchbandit.functional.linalg import identity_like, spread_over
+from torchbandit.likelihoods import Likelihood
+
+ROWS = 32
+
+
+class Plan(NamedTuple):
+    """Where each row goes. Each replica ranks its arms by row count, and a chunk holds only ranks with rows left."""
+
+    arms: Tensor  # [W, B]: the arm at each rank
+    source: Tensor  # [sum(widths), B, K]: the row in each slot, or T for padding
+    previous: Tensor  # like `source`: the same arm's last row before the chunk, or 0
+    last: Tensor  # [A, B]: each arm's last row, or 0
+    widths: list[int]
+    lengths: list[int]
+
+
+def _plan(action: Tensor, num_arms: int, few_widths: bool) -> Plan:
+    """Plan for `action [T, B]`, in which unobserved rows have the action `num_arms`."""
+    (length, replicas), device = action.shape, action.device
+    order = action.argsort(dim=0, stable=True)
+    counts = action.new_zeros(num_arms + 1, replicas).scatter_add(0, action, torch.ones_like(action))[:-1]
+    starts = counts.cumsum(0) - counts
+    last = torch.where(counts > 0, order.gather(0, (starts + counts - 1).clamp(min=0)), 0)
+    counts, arms = counts.sort(dim=0, descending=True, stable=True)
+    most = counts.amax(1).cpu()
+    firsts = torch.arange(0, max(int(most[0]), 1), ROWS)
+    widths = (num_arms - torch.searchsorted(most.flip(0), firsts, right=True)).clamp(min=1)
+    if few_widths:  # Each width is compiled, and a few idle lanes cost nothing.
+        widths = (8 ** widths.clamp(min=256 // replicas).log2().div(3).ceil().long()).clamp(max=num_arms)
+    rank = (torch.arange(int(widths.sum())) - (widths.cumsum(0) - widths).repeat_interleave(widths)).to(device)
+    place = spread_over(firsts.repeat_interleave(widths).to(device), 2) + torch.arange(-1, ROWS, device=device)
+    count, start = counts[rank].unsqueeze(-1), starts.gather(0, arms)[rank].unsqueeze(-1)
+    held = torch.minimum(place, count - 1)
+    row = order[(start + held).clamp(min=0), torch.arange(replicas, device=device).unsqueeze(-1)]
+    source = torch.where(place < count, row, length)[..., 1:]
+    previous = torch.where(held >= 0, row, 0)
+    return Plan(arms[: widths[0]], source, previous, last, widths.tolist(), (most[0] - firsts).clamp(max=ROWS).tolist())
+
+
+def scan_in_chunks(
+    run: Runner,
+    likelihood: Likelihood,
+    rule: str,
+    belief: tuple[Tensor, Tensor],
+    log: tuple[Tensor, Tensor, Tensor],
+    drift: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return `log_prob [T, *batch]` and the final `loc` and `cov`.
+
+    `log` is `context [T, *batch, d]`, `action` and `reward`. `drift [T, *batch]` is the variance added after each row,
+    in float64. `rule` names the likelihood's update method.
+    """
+    (loc, cov), (context, action, reward) = belief, log
+    (num_arms, dim, *batch), length = loc.shape, len(reward)
+    reward = reward.reshape(length, -1)
+    plan = _plan(torch.where(reward.isnan(), num_arms, action.reshape(length, -1)), num_arms, run.enabled)
+    replica = torch.arange(reward.shape[1], device=loc.device)
+    filled = plan.source < length
+    slots = plan.source.clamp(max=length - 1) * len(replica) + replica.unsqueeze(-1)
+
+    def by_chunk(packed: Tensor) -> tuple[Tensor, ...]:
+        return packed.view(-1, *batch, *packed.shape[2:]).split(plan.widths)
+
+    # A padding row has no features, so it changes nothing.
+    contexts = context.reshape(-1, dim).index_select(0, slots.flatten()).view(*slots.shape, dim) * filled.unsqueeze(-1)
+    rewards = torch.where(filled, reward.flatten()[slots], 1.0)
+    clock = torch.cat([drift.new_zeros(1, len(replica)), drift.reshape(length, -1).cumsum(0)])
+    times = clock[plan.previous, replica.unsqueeze(-1)]
+    drifts = (times[..., 1:] - times[..., :1]).to(loc.dtype)
+
+    loc, cov = loc.reshape(num_arms, dim, -1).movedim(-1, 1), cov.reshape(num_arms, dim, dim, -1).movedim(-1, 1)
+    active = [x[plan.arms, replica].view(-1, *batch, *x.shape[2:]) for x in (loc, cov)]
+    finished, log_probs = [], []
+    for steps, x, y, added in zip(plan.lengths, by_chunk(contexts), by_chunk(rewards), by_chunk(drifts), strict=True):
+        if len(x) < len(active[0]):
+            finished.append([part[len(x) :] for part in active])
+            active = [part[: len(x)] for part in active]
+        y = y.movedim(-1, 0).contiguous()
+        gains, *prior = run(_open, likelihood, *active, x, added)
+        rows = _observe_rows(run, likelihood, rule, steps, *prior, y)
+        *active, log_prob = run(_close, likelihood, *active, gains, added, y, *rows)
+        log_probs.append(log_prob)
+
+    loc, cov = (
+        whole.index_put((plan.arms, replica), torch.cat(parts).view(-1, *whole.shape[1:])).movedim(1, -1)
+        for whole, *parts in zip((loc, cov), active, *reversed(finished), strict=True)
+    )
+    cov = cov + (clock[-1] - clock.gather(0, plan.last)).to(cov.dtype)[:, None, None] * identity_like(cov)
+    log_prob = torch.cat(log_probs).view(slots.shape)
+    log_prob = reward.new_zeros(length + 1, len(replica)).index_put((plan.source, replica.unsqueeze(-1)), log_prob)
+    return log_prob[:-1].view(length, *batch), loc.reshape(belief[0].shape), cov.reshape(belief[1].shape)
+
+
+def _open(_: Likelihood, *tensors: Tensor) -> tuple[Tensor, ...]:
+    return chunk.open_chunk(*tensors)
+
+
+def _close(
+    likelihood: Likelihood, loc: Tensor, cov: Tensor, gains: Tensor, drift: Tensor, reward: Tensor, *rows: Tensor
+) -> tuple[Tensor, ...]:
+    seen = Rows(*rows)
+    log_prob = likelihood.log_predictive(seen.mean, chunk.variances(seen.columns), reward)
+    return *chunk.close_chunk(loc, cov, gains, drift, seen), log_prob.movedim(0, -1)
+
+
+def _observe(likelihood: Likelihood, rule: str, row: Tensor, reward: Tensor, *rows: Tensor) -> tuple[()]:
+    chunk.observe_row(getattr(likelihood, rule), row, Rows(*rows), reward)
+    return ()
+
+
+def _slopes(likelihood: Likelihood, rule: str, reward: Tensor, *rows: Tensor) -> tuple[Tensor]:
+    return (chunk.site_slopes(getattr(likelihood, rule), Rows(*rows), reward),)
+
+
+def _unobserve(_: torch.nn.Module, row: Tensor, slopes: Tensor, *both: Tensor) -> tuple[()]:
+    chunk.unobserve_row(row, Rows(*both[:4]), slopes, Rows(*both[4:]))
+    return ()
+
+
+def _fresh(x: Tensor) -> Tensor:
+    return x.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _observe_rows(
+    run: Runner, likelihood: Likelihood, rule: str, steps: int, columns: Tensor, mean: Tensor, reward: Tensor
+) -> tuple[Tensor, ...]:
+    """Run the row loop with no graph, and then attach its gradient."""
+    with torch.no_grad():
+        rows = Rows(_fresh(columns), _fresh(mean), mean.new_zeros(mean.shape), mean.new_zeros(mean.shape))
+        row = torch.zeros(1, dtype=torch.int64, device=mean.device)
+        observe = run.bind(_observe, likelihood, rule, row, reward.detach(), *rows)
+        for _ in range(steps):
+            observe()
+    direct = reward.requires_grad or any(x.requires_grad for x in likelihood.parameters())
+    if not (torch.is_grad_enabled() and (direct or columns.requires_grad or mean.requires_grad)):
+        return rows
+    with torch.no_grad():
+        (slopes,) = run(_slopes, likelihood, rule, reward.detach(), *rows)
+    site = getattr(likelihood, rule)(rows.mean, chunk.variances(rows.columns), reward) if direct else (None, None)
+    return _RowLoop.apply(columns, mean, *site, run, steps, slopes, rows)
+
+
+class _RowLoop(torch.autograd.Function):
+    """Gives the loop's result a gradient. The loop back is linear, and needs no likelihood: only its `slopes`."""
+
+    NO_MODULE = torch.nn.Module()
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        ctx.run, ctx.steps, slopes, rows = inputs[4:]
+        ctx.save_for_backward(slopes, *rows)
+        return tuple(x.view_as(x) for x in rows)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *outside: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = [_fresh(x) for x in outside]
+        row = torch.full((1,), ctx.steps - 1, device=gradients[0].device)
+        unobserve = ctx.run.bind(_unobserve, _RowLoop.NO_MODULE, row, *ctx.saved_tensors, *gradients)
+        for _ in range(ctx.steps):
+            unobserve()
+        return *(x if needed else None for x, needed in zip(gradients, ctx.needs_input_grad, strict=False)), *[None] * 4

@@ -1,0 +1,100 @@
+"""Filtering `K` rows of one arm at once, exactly, for dynamics that only add variance.
+
+The rows' activations have a joint Gaussian prior. The ordinary update runs on that small state, and one triangular
+solve then brings the weights up to date, so their covariance is touched once a chunk rather than once a row.
+
+`*lanes` are the independent filters. They come first for the matrix products, and last inside the row loop.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Site = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+class Rows(NamedTuple):
+    """The row loop's variables, or their gradients. Each is `[K, *lanes]` but for `columns [K, K, *lanes]`."""
+
+    columns: Tensor  # [s, j]: the covariance of activations s and j ≥ s, just before row s is seen
+    mean: Tensor  # each activation's mean just before its own row is seen
+    step: Tensor
+    shrink: Tensor
+
+
+def open_chunk(loc: Tensor, cov: Tensor, context: Tensor, drift: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the prior gains `[*lanes, K, d]`, and the prior `columns` and `mean`.
+
+    `loc` is `[*lanes, d]`, `cov [*lanes, d, d]` and `context [*lanes, K, d]`. `drift [*lanes, K]` is the variance
+    added between the chunk's start and each row.
+    """
+    gains = context @ cov + drift.unsqueeze(-1) * context
+    columns = (gains @ context.mT).movedim((-2, -1), (0, 1))
+    return gains, columns.contiguous(), (context * loc.unsqueeze(-2)).sum(-1).movedim(-1, 0).contiguous()
+
+
+def close_chunk(loc: Tensor, cov: Tensor, gains: Tensor, drift: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    """Return `loc` and `cov` just after the chunk's last row."""
+    coupling = (rows.columns * rows.shrink.unsqueeze(1)).movedim((0, 1), (-1, -2))
+    gains = torch.linalg.solve_triangular(coupling, gains, upper=False, unitriangular=True)
+    loss = (gains * rows.shrink.movedim(0, -1).unsqueeze(-1)).mT @ gains
+    eye = torch.eye(cov.shape[-1], dtype=cov.dtype, device=cov.device)
+    cov = cov - 0.5 * (loss + loss.mT) + drift[..., -1:, None] * eye
+    return loc + (gains * rows.step.movedim(0, -1).unsqueeze(-1)).sum(-2), cov
+
+
+def variances(columns: Tensor) -> Tensor:
+    """Return each activation's variance `[K, *lanes]` just before its own row is seen."""
+    return columns.diagonal().movedim(-1, 0).clamp(min=0)
+
+
+def _row(values: Tensor, row: Tensor, axis: int = 0) -> Tensor:
+    return values.index_select(axis, row).squeeze(axis)
+
+
+def _write(row: Tensor, rows: Rows, values: Rows) -> None:
+    for held, value in zip(rows, values, strict=True):
+        held.index_put_((row,), value.unsqueeze(0))
+
+
+def _places(row: Tensor, like: Tensor) -> Tensor:
+    """Return each row's distance after `row`, shaped to broadcast against `[K, *lanes]`."""
+    return (torch.arange(len(like), device=row.device) - row).view(-1, *[1] * (like.ndim - 1))
+
+
+def observe_row(site: Site, row: Tensor, rows: Rows, reward: Tensor) -> None:
+    """Condition on `row [1]` in place, and step it forward. `step` and `shrink` start at 0, which masks later rows."""
+    earlier = _row(rows.columns, row, 1)
+    column = _row(rows.columns, row) - ((rows.shrink * earlier).unsqueeze(1) * rows.columns).sum(0)
+    column = torch.where(_places(row, column) >= 0, column, 0)
+    mean = _row(rows.mean, row) + (rows.step * earlier).sum(0)
+    _write(row, rows, Rows(column, mean, *site(mean, _row(column, row).clamp(min=0), _row(reward, row))))
+    row.add_(1)
+
+
+def site_slopes(site: Site, rows: Rows, reward: Tensor) -> Tensor:
+    """Return `[K, 4, *lanes]`: the slopes of `step` in the mean and the variance, then those of `shrink`."""
+    pull_back = torch.func.vjp(lambda m, v: site(m, v, reward), rows.mean, variances(rows.columns))[1]
+    one, zero = torch.ones_like(rows.mean), torch.zeros_like(rows.mean)
+    return torch.stack([*pull_back((one, zero)), *pull_back((zero, one))], 1)
+
+
+def unobserve_row(row: Tensor, rows: Rows, slopes: Tensor, gradients: Rows) -> None:
+    """Pull `gradients` back through `observe_row` in place, and step `row` back.
+
+    Rows after `row` already hold their whole gradient. The others hold only what came from outside the loop.
+    """
+    column, places = _row(rows.columns, row), _places(row, rows.mean)
+    later = torch.where(places > 0, column, 0)
+    coupled = (gradients.columns * later).sum(1) + (gradients.columns * later.unsqueeze(1)).sum(0)
+    step = _row(gradients.step, row) + (gradients.mean * later).sum(0)
+    shrink = _row(gradients.shrink, row) - 0.5 * (coupled * later).sum(0)
+    step_by_mean, step_by_variance, shrink_by_mean, shrink_by_variance = _row(slopes, row)
+    mean = _row(gradients.mean, row) + step * step_by_mean + shrink * shrink_by_mean
+    from_later = _row(rows.step, row) * gradients.mean - _row(rows.shrink, row) * coupled
+    own = torch.where(places > 0, from_later, step * step_by_variance + shrink * shrink_by_variance)
+    column = torch.where(places >= 0, _row(gradients.columns, row) + own, 0)
+    _write(row, gradients, Rows(column, mean, step, shrink))
+    row.sub_(1)

@@ -1,0 +1,61 @@
+"""Conditioning a Gaussian belief `loc [A, D, *batch]`, `cov [A, D, D, *batch]` on one round.
+
+Every rule has the same form. With `k = Σx`, the mean gains `step·k` and the covariance loses `shrink·k kᵀ`.
+Only those two numbers (a vector and a matrix for categorical rewards) depend on the likelihood.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchbandit.functional.linalg import matmul, matvec, symmetrise
+
+
+class Projection(NamedTuple):
+    """What every arm believes about its activations at one context.
+
+    With categorical rewards, each shape gains the `C` shown in brackets. With several requests, `R` stands
+    before `*batch` and there is no gain.
+    """
+
+    context: Tensor  # [d, *batch]
+    mean: Tensor  # [A, (C), *batch]
+    variance: Tensor  # [A, (C, C), *batch]
+    gain: Tensor | None  # [A, D, (C), *batch], the covariance of the weights with the activations
+
+
+def project(loc: Tensor, cov: Tensor, context: Tensor, categories: int | None) -> Projection:
+    """Project the belief on `context [d, *batch]` or `[d, R, *batch]`."""
+    if context.ndim == loc.ndim:
+        return _project_requests(loc, cov, context, categories)
+    if categories is None:
+        gain = torch.linalg.vecdot(cov, context, dim=2)
+        variance = torch.linalg.vecdot(gain, context, dim=1).clamp(min=0)
+        return Projection(context, torch.linalg.vecdot(loc, context, dim=1), variance, gain)
+    blocks = (categories, -1)
+    gain = (cov.unflatten(2, blocks) * context).sum(3)
+    variance = symmetrise((gain.unflatten(1, blocks) * context.unsqueeze(1)).sum(2))
+    return Projection(context, (loc.unflatten(1, blocks) * context).sum(2), variance, gain)
+
+
+def _project_requests(loc: Tensor, cov: Tensor, context: Tensor, categories: int | None) -> Projection:
+    blocks = (categories or 1, -1)
+    mean = torch.einsum("aci...,ir...->acr...", loc.unflatten(1, blocks), context)
+    cov = cov.unflatten(2, blocks).unflatten(1, blocks)
+    if len(cov) > len(context):  # Either order gives the same; take the one with the smaller intermediate.
+        variance = torch.einsum("aciej...,ijr...->acer...", cov, context.unsqueeze(1) * context)
+    else:
+        variance = (torch.einsum("aciej...,jr...->aceir...", cov, context) * context).sum(3)
+    if categories is None:
+        return Projection(context, mean[:, 0], variance[:, 0, 0].clamp(min=0), None)
+    return Projection(context, mean, variance, None)
+
+
+def condition(loc: Tensor, cov: Tensor, gain: Tensor, step: Tensor, shrink: Tensor) -> tuple[Tensor, Tensor]:
+    """Apply `step [A, (C), *batch]` and `shrink [A, (C, C), *batch]`, which are 0 for arms that weren't played."""
+    if gain.ndim > loc.ndim:
+        return loc + matvec(gain, step), cov - symmetrise(matmul(matmul(gain, shrink), gain.transpose(1, 2)))
+    # The outer product comes first so that the covariance stays symmetric to the bit. Otherwise it drifts to NaN.
+    outer = gain.unsqueeze(2) * gain.unsqueeze(1)
+    return torch.addcmul(loc, step.unsqueeze(1), gain), torch.addcmul(cov, shrink[:, None, None], outer, value=-1)

@@ -1,0 +1,50 @@
+"""Small-matrix helpers for tensors whose replicas lie on the last axes."""
+
+import torch
+from torch import Tensor
+
+
+def spread_over(x: Tensor, axes: int) -> Tensor:
+    """Append `axes` axes of size 1, so that `x` broadcasts over the replicas."""
+    return x[(..., *[None] * axes)] if axes else x
+
+
+def identity_like(matrices: Tensor) -> Tensor:
+    """Return the identity that broadcasts against `[A, D, D, *batch]`."""
+    return spread_over(torch.eye(matrices.shape[1], dtype=matrices.dtype, device=matrices.device), matrices.ndim - 3)
+
+
+def matvec(matrices: Tensor, vectors: Tensor) -> Tensor:
+    """Multiply `[A, D, E, *batch]` by `[A, E, *batch]`."""
+    return (matrices * vectors.unsqueeze(1)).sum(2)
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply `[A, D, E, *batch]` by `[A, E, F, *batch]`."""
+    if left.shape[2] <= 16:  # Fuses when compiled, where a library call would first have to move the replicas.
+        return (left.unsqueeze(3) * right.unsqueeze(1)).sum(2)
+    return torch.einsum("aij...,ajk...->aik...", left, right)
+
+
+def symmetrise(matrices: Tensor) -> Tensor:
+    """Make `[A, D, D, *batch]` symmetric to the bit."""
+    return 0.5 * (matrices + matrices.transpose(1, 2))
+
+
+def square_root(covariance: Tensor) -> Tensor:
+    """Return the Cholesky factor of `[..., D, D]`, which may be singular, without waiting on a GPU."""
+    info = torch.finfo(covariance.dtype)
+    diagonal = covariance.diagonal(dim1=-2, dim2=-1).abs()
+    jitter = diagonal * (8 * info.eps * covariance.shape[-1]) + info.tiny**0.5
+    factor, failed = torch.linalg.cholesky_ex(covariance + torch.diag_embed(jitter))
+    return torch.where(spread_over(failed != 0, 2), torch.diag_embed((diagonal + jitter).sqrt()), factor)
+
+
+def one_hot(index: Tensor, size: int) -> Tensor:
+    """Return the boolean `[size, *index.shape]`."""
+    return spread_over(torch.arange(size, device=index.device), index.ndim) == index
+
+
+def pick(values: Tensor, index: Tensor) -> Tensor:
+    """Return `[..., *batch]` from `values [A, ..., *batch]`, at each replica's `index [*batch]`."""
+    return values.gather(0, index.expand(1, *values.shape[1:]))[0]

@@ -1,0 +1,86 @@
+"""Logistic and probit links under a Gaussian activation with mean `m` and variance `v`.
+
+All are written for a reward of 1; a reward of 0 is the same problem with `m` negated. `step` and `shrink` are the
+first derivative of the log predictive probability in `m` and minus the second, which are what moment matching needs.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from torchbandit.functional.linalg import spread_over
+
+# sigmoid(x) ≈ Σ wᵢ Φ(x / √sᵢ), fitted in log space on [-12, 0], where it is within 0.07%.
+MIXTURE_LOG_WEIGHTS = tuple(math.log(w) for w in (0.28515931, 0.00575208, 0.07819641, 0.44059062, 0.19030158))
+MIXTURE_VARIANCES = (4.547408, 14.709958, 8.201258, 2.382787, 1.142686)
+
+
+def normal_hazard(z: Tensor, log_cdf: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the slope of `log Φ` at `z`, and minus its curvature, given `log_cdf = log Φ(z)`."""
+    # Far to the left, z + slope cancels to nothing. Laplace's continued fraction gives that difference directly.
+    edge = 20.0 if z.dtype == torch.float64 else 6.0
+    far = z < -edge
+    excess = mills_excess((-z).clamp(min=edge))
+    near = torch.exp((-0.5 * z * z - log_cdf - 0.5 * math.log(2 * math.pi)).clamp(max=4.0))
+    slope = torch.where(far, excess - z, near)
+    return slope, slope * torch.where(far, excess, z + near)
+
+
+def mills_excess(t: Tensor) -> Tensor:
+    """Return `φ(t) / Φ(-t) - t` for large `t`."""
+    return 1 / (t + 2 / (t + 3 / (t + 4 / (t + 5 / (t + 6 / t)))))
+
+
+def _rare_side(m: Tensor, v: Tensor, mixture: Tensor) -> tuple[Tensor, ...]:
+    """Return the log probability of the rarer reward, and the mixture terms behind it.
+
+    Past `m = -v/2` it uses `Z(m) = exp(m + v/2) Z(-m - v)`, which is exact. The mixture is then never asked for the
+    far tail, where its Gaussian decay would be wrong.
+    """
+    log_weights, variances = spread_over(mixture, m.ndim).to(m.dtype)
+    distance = torch.where(m > 0, m, -m)  # Unlike abs, this keeps a gradient at 0, where every filter starts.
+    tilt = torch.sub(distance, v, alpha=0.5).relu()
+    scale = (variances + v).rsqrt()
+    z = (2 * tilt - distance) * scale
+    log_cdf = torch.special.log_ndtr(z)
+    terms = log_weights + log_cdf
+    log_mixture = terms.logsumexp(0)
+    return log_mixture - tilt, tilt, scale, z, log_cdf, terms - log_mixture
+
+
+def logistic_log_predictive(m: Tensor, v: Tensor, mixture: Tensor) -> Tensor:
+    """Return `log E[sigmoid(a)]`. `mixture` stacks the two constants above, on the device of `m`."""
+    log_rare = _rare_side(m, v, mixture)[0]
+    return torch.where(m > 0, torch.log1p(-log_rare.exp()), log_rare)
+
+
+def logistic_moments(m: Tensor, v: Tensor, mixture: Tensor) -> tuple[Tensor, Tensor]:
+    """Return `step` and `shrink` under the logistic link."""
+    log_rare, tilt, scale, z, log_cdf, log_shares = _rare_side(m, v, mixture)
+    slopes, curvatures = normal_hazard(z, log_cdf)
+    shares, slopes = log_shares.exp(), slopes * scale
+    step = (shares * slopes).sum(0)
+    shrink = (shares * (curvatures * scale * scale - (slopes - step) ** 2)).sum(0).clamp(min=0)
+    step = torch.where(tilt > 0, 1 - step, step)
+    odds = 1 / torch.expm1((-log_rare).clamp(max=40.0))
+    common_shrink = odds * ((1 + odds) * step * step - shrink)
+    return torch.where(m > 0, odds * step, step), torch.where(m > 0, common_shrink, shrink)
+
+
+def logistic_mode(m: Tensor, v: Tensor) -> Tensor:
+    """Solve `a = m + v sigmoid(-a)` to within 1e-6, from any `m` and `v`, in a fixed number of steps.
+
+    A reflection puts the root at `a ≥ 0`. There `(a - m) exp(a - m)` is within a factor of two of `v exp(-m)`, so
+    Lambert's W gives a start less than 0.5 away, from which Newton's method can't overshoot.
+    """
+    reflected = -m - v
+    start = torch.maximum(m, reflected)
+    log_target = softplus(v.log() - start - 0.3)
+    a = start + log_target - log_target * log_target.log1p() / (2 + log_target)
+    for _ in range(3):
+        miss = torch.sigmoid(-a)
+        move = v * miss
+        a = torch.addcdiv(a, start + move - a, torch.addcmul(move + 1, move, miss, value=-1))
+    return torch.where(m < reflected, -a, a)

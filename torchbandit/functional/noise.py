@@ -1,0 +1,124 @@
+"""Counter-based random numbers: each value is a hash of a key, the draw's place in the round and its index.
+
+A `torch.Generator` can't enter a compiled graph, stays behind on `.to()` and is left out of `state_dict()`.
+An integer key has none of these faults. It gives the same stream on every device, however a run is cut into calls,
+and the compiler fuses each draw into the kernel that uses it.
+"""
+
+import hashlib
+import math
+import secrets
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+Shape = Sequence[int]
+Transform = Callable[[Tensor, torch.dtype], Tensor]
+
+# |z| = (1 - u) P(w) / Q(w) with w = -log(u (2 - u)), where u is the two-sided tail probability of z. Fitted by
+# least squares: within 3e-5 of the normal quantile for u > 1e-4 and 3e-4 out to 6.3 deviations.
+# `torch.erfinv` would do, but the CPU compiler can't vectorise it.
+_NUMERATOR = (-0.000255070224, 0.00603187531, 0.0640071033, 0.385583165, 1.253308)
+_DENOMINATOR = (-1.39202885e-05, -0.000421637621, 0.0264189541, 0.0457395172, 1.0)
+_KEYS_AHEAD = 128
+_SMALL_DRAW = 256
+
+
+def derive_seed(seed: int | None, *purpose: object) -> int:
+    """Hash `seed` into a 62-bit seed whose stream is unrelated to any other purpose's. `None` takes fresh entropy."""
+    text = repr((secrets.randbits(64) if seed is None else int(seed), *purpose))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 2
+
+
+class Noise:
+    """The random numbers of one key. Successive draws are independent; the same key repeats them.
+
+    Whoever owns the key adds 1 to it before the next round.
+    """
+
+    def __init__(self, key: Tensor, dtype: torch.dtype, *, draws: int = 0, look_ahead: bool = True) -> None:
+        self.key, self.dtype, self.draws = key, dtype, draws
+        # Reading the key's value would stall a GPU, and is impossible while a graph is traced.
+        self.look_ahead = look_ahead and type(key) is Tensor and key.is_cpu
+
+    @classmethod
+    def seeded(
+        cls, seed: int | None, dtype: torch.dtype = torch.float64, device: torch.device | str | None = None
+    ) -> "Noise":
+        """Return the noise of `seed`, or of fresh entropy if it is `None`."""
+        return cls(torch.tensor(derive_seed(seed), device=device), dtype, look_ahead=False)
+
+    def uniform(self, shape: Shape) -> Tensor:
+        """Draw from the open interval (0, 1)."""
+        return self._draw(_uniform, tuple(shape))
+
+    def normal(self, shape: Shape) -> Tensor:
+        """Draw from the standard normal distribution."""
+        return self._draw(_normal, tuple(shape))
+
+    def repeat(self, count: int, function: Callable[["Noise"], Tensor]) -> Tensor:
+        """Stack the results of `function` on `count` independent noises, computed as one batch."""
+        self.draws += 1
+        keys = _word(self.key, self.draws) // 4 + torch.arange(count, device=self.key.device)
+        return torch.vmap(lambda key: function(Noise(key, self.dtype, look_ahead=False)))(keys)
+
+    def _draw(self, transform: Transform, shape: tuple[int, ...]) -> Tensor:
+        self.draws += 1
+        if self.look_ahead and math.prod(shape) <= _SMALL_DRAW:
+            block, row = divmod(int(self.key), _KEYS_AHEAD)
+            return _block_of_draws(transform, block, self.draws, shape, self.dtype)[row].clone()
+        return transform(_bits(self.key, self.draws, shape), self.dtype)
+
+
+@lru_cache(maxsize=64)
+def _block_of_draws(
+    transform: Transform, block: int, draw: int, shape: tuple[int, ...], dtype: torch.dtype
+) -> tuple[Tensor, ...]:
+    """Make a small draw for many keys at once, since an eager draw costs some sixty calls whatever its size."""
+    keys = torch.arange(block * _KEYS_AHEAD, (block + 1) * _KEYS_AHEAD, device="cpu")
+    return transform(_bits(keys.view(-1, *[1] * len(shape)), draw, shape), dtype).unbind()
+
+
+def _shift(x: Tensor, bits: int) -> Tensor:
+    """Shift right as if `x` were unsigned."""
+    return (x >> bits) & ((1 << (8 * x.element_size() - bits)) - 1)
+
+
+def _word(key: Tensor, draw: int) -> Tensor:
+    """Hash a key and a draw's place to 64 bits, with SplitMix64."""
+    word = key * -0x61C8864680B583EB + derive_seed(draw)
+    word = (word ^ _shift(word, 30)) * -0x40A7B892E31B1A47
+    word = (word ^ _shift(word, 27)) * -0x6B2FB644ECCEEE15
+    return word ^ _shift(word, 31)
+
+
+def _bits(key: Tensor, draw: int, shape: tuple[int, ...]) -> Tensor:
+    """Return 32 random bits for each index, from two keyed rounds of a multiply-and-shift mixer."""
+    word = _word(key, draw)
+    x = torch.arange(math.prod(shape), dtype=torch.int32, device=key.device).view(shape)
+    for half in (word >> 32, (word & 0xFFFFFFFF) - (1 << 31)):
+        x = (x ^ half.to(torch.int32)) * 0x21F0AAAD
+        x = (x ^ _shift(x, 15)) * 0x735A2D97
+        x = x ^ _shift(x, 15)
+    return x
+
+
+def _uniform(bits: Tensor, dtype: torch.dtype) -> Tensor:
+    kept = 31 if dtype == torch.float64 else 23  # As many as keep the result below 1.
+    return (_shift(bits, 32 - kept).to(dtype) + 0.5) * 2.0**-kept
+
+
+def _normal(bits: Tensor, dtype: torch.dtype) -> Tensor:
+    signed = (bits.to(dtype) + 0.5) * 2.0**-31
+    tail = signed.abs()
+    w = -torch.log(tail * (2 - tail))
+    return torch.copysign((1 - tail) * _polynomial(_NUMERATOR, w) / _polynomial(_DENOMINATOR, w), signed)
+
+
+def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:
+    total = coefficients[0] * x + coefficients[1]
+    for coefficient in coefficients[2:]:
+        total = total * x + coefficient
+    return total

@@ -1,0 +1,63 @@
+"""Weighted clouds `[..., D, N]`, with the particles on the last axis and normalised log weights `[..., N]`."""
+
+import math
+
+import torch
+from torch import Tensor
+
+LIMIT = 1e15  # Particles are held within this, so that their squares are finite in float32.
+
+
+def transform(matrix: Tensor, cloud: Tensor) -> Tensor:
+    """Multiply `[..., E, D]` by `[..., D, N]`."""
+    return (matrix.unsqueeze(-1) * cloud.unsqueeze(-3)).sum(-2) if cloud.shape[-2] <= 16 else matrix @ cloud
+
+
+def keep_finite(cloud: Tensor) -> Tensor:
+    """Bound the particles, since one infinite particle would spoil every weighted sum even with no weight."""
+    return torch.where(cloud.abs() < LIMIT, cloud, LIMIT)
+
+
+def reweight(log_weights: Tensor, log_likelihood: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the new log weights and the log evidence. What no particle can explain leaves the weights alone."""
+    joint = log_weights + torch.where(log_likelihood < math.inf, log_likelihood, -math.inf)
+    top = joint.detach().amax(-1, keepdim=True)
+    possible = top > -math.inf
+    # The peak is taken off first, or a huge log likelihood would round away the sum that normalises the weights.
+    joint = torch.where(possible, joint - top, log_weights)
+    log_total = joint.exp().sum(-1, keepdim=True).log()
+    return joint - log_total, (log_total + top).squeeze(-1)
+
+
+def weighted_mean(cloud: Tensor, weights: Tensor) -> Tensor:
+    return (cloud * weights.unsqueeze(-2)).sum(-1)
+
+
+def weighted_covariance(cloud: Tensor, weights: Tensor, mean: Tensor) -> Tensor:
+    """Return the second moments `[..., D, D]` about `mean [..., D]`."""
+    centred = cloud - mean.unsqueeze(-1)
+    if cloud.shape[-2] <= 8:
+        return (centred.unsqueeze(-2) * centred.unsqueeze(-3) * weights[..., None, None, :]).sum(-1)
+    moments = (centred * weights.unsqueeze(-2)) @ centred.mT
+    return 0.5 * (moments + moments.mT)
+
+
+def weighted_quantile(values: Tensor, weights: Tensor, p: Tensor) -> Tensor:
+    """Return the least of `values [..., N]` that has a share `p [...]` of the weight at or below it.
+
+    Bisection streams through the values, and is several times as fast as sorting them. Values that lie within
+    a millionth of the range of each other may be taken for one another.
+    """
+    held = weights > 0
+    low, high = torch.where(held, values, math.inf).amin(-1), torch.where(held, values, -math.inf).amax(-1)
+    target, width = p * weights.sum(-1), high - low
+    for _ in range(20):
+        width = 0.5 * width
+        below = torch.where(values < (low + width).unsqueeze(-1), weights, 0).sum(-1)
+        low = torch.where(below < target, low + width, low)
+    return torch.where(held & (values >= low.unsqueeze(-1)), values, high.unsqueeze(-1)).amin(-1)
+
+
+def kernel_variance(num_particles: int, size: int) -> float:
+    """Return Silverman's squared bandwidth for `size` dimensions, as a share of the cloud's own covariance."""
+    return min(1.0, (4 / (num_particles * (size + 2))) ** (2 / (size + 4)))

@@ -1,0 +1,83 @@
+"""The base of every likelihood."""
+
+import torch
+from torch import Tensor
+
+from torchbandit.functional import quadrature
+from torchbandit.functional.noise import Noise
+from torchbandit.settings import Configurable
+
+
+class Likelihood(Configurable):
+    """Subclasses write `log_prob` and `mean`, and `sample` if a simulator is to use them.
+
+    The rest is derived by autograd and quadrature, and may be overridden with closed forms. `log_prob` must be
+    concave in the activation, and `mean` must rise with it. Every method works elementwise and broadcasts, with the
+    replicas on the last axes. `m` and `v` are the activation's mean and variance before the reward is seen.
+    """
+
+    num_categories: int | None = None
+    support = "a finite number"  # Words for the rewards that `supports` accepts.
+
+    def log_prob(self, activation: Tensor, reward: Tensor) -> Tensor:
+        """Return `log p(reward | activation)`."""
+        raise NotImplementedError(f"{type(self).__name__} must define log_prob(activation, reward)")
+
+    def mean(self, activation: Tensor) -> Tensor:
+        """Return the expected payoff."""
+        raise NotImplementedError(f"{type(self).__name__} must define mean(activation)")
+
+    def sample(self, activation: Tensor, noise: Noise) -> Tensor:
+        """Draw a reward."""
+        raise NotImplementedError(f"{type(self).__name__} must define sample(activation, noise) to be simulated")
+
+    def supports(self, reward: Tensor) -> Tensor:
+        """Return where `reward` is a possible value."""
+        return reward.isfinite()
+
+    def payoff(self, reward: Tensor) -> Tensor:
+        """Return what a reward is worth."""
+        return reward
+
+    def derivatives(self, activation: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the slope of `log_prob` in the activation, and minus its curvature."""
+        slope = torch.func.grad(lambda a: self.log_prob(a, reward).sum())
+        slopes, pull_back = torch.func.vjp(slope, activation)[:2]
+        return slopes, -pull_back(torch.ones_like(slopes))[0]
+
+    def mode(self, m: Tensor, v: Tensor, reward: Tensor) -> Tensor:
+        """Return the activation's posterior mode, near enough for one Newton step to finish."""
+        return quadrature.find_mode(lambda a: self.derivatives(a, reward), m, v)
+
+    def explicit_update(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
+        """Return `step` and `shrink` by Eq. 9 and 11 of Xu et al., with both derivatives taken at `m`."""
+        slope, curvature = self.derivatives(m, reward)
+        return slope, curvature / (1 + curvature * v)
+
+    def laplace_update(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
+        """Return `step` and `shrink` for the true mode and the curvature there."""
+        mode = self.mode(m.detach(), v.detach(), reward).detach()
+        # One more Newton step, from a fixed point, carries the gradient that the implicit function theorem gives.
+        slope, curvature = self.derivatives(mode, reward)
+        step = torch.addcmul(slope, curvature, mode - m) / (1 + curvature * v)
+        curvature = self.derivatives(torch.addcmul(m, v, step), reward)[1]
+        return step, curvature / (1 + curvature * v)
+
+    def moment_update(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
+        """Return `step` and `shrink` that match the exact posterior's mean and variance."""
+        return self._integrate(m, v, reward)[1:]
+
+    def log_predictive(self, m: Tensor, v: Tensor, reward: Tensor) -> Tensor:
+        """Return the log probability of `reward`, with the activation integrated out."""
+        return self._integrate(m, v, reward)[0]
+
+    def expected_mean(self, m: Tensor, v: Tensor) -> Tensor:
+        """Return the expected payoff, with the activation integrated out."""
+        nodes, weights = quadrature.normal_nodes(m)
+        return (weights * self.mean(m + v.sqrt() * nodes)).sum(0)
+
+    def _integrate(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        mode = self.mode(m.detach(), v.detach(), reward).detach()
+        return quadrature.tilted_moments(
+            lambda a: self.log_prob(a, reward), m, v, mode, self.derivatives(mode, reward)[1]
+        )

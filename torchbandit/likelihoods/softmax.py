@@ -1,0 +1,71 @@
+"""Categorical rewards."""
+
+import torch
+from torch import Tensor
+
+from torchbandit.checks import check_count
+from torchbandit.functional import categorical
+from torchbandit.functional.linalg import one_hot, spread_over
+from torchbandit.functional.noise import Noise
+from torchbandit.likelihoods.base import Likelihood
+from torchbandit.settings import Values, as_setting
+
+
+class Softmax(Likelihood):
+    """One of `num_categories`, each with its own weights. The reward is its index, and `values` are the payoffs.
+
+    Activations and `m` carry the categories on their first axis, and `v` on its first two.
+    """
+
+    num_categories: int
+
+    def __init__(self, num_categories: int, values: Values | None = None) -> None:
+        super().__init__()
+        self.num_categories = check_count("num_categories", num_categories, minimum=2)
+        self.support = f"a category's index, 0 to {num_categories - 1}"
+        payoffs = as_setting("values", list(range(num_categories)) if values is None else values)
+        if payoffs.shape != (num_categories,):
+            raise ValueError(f"values must hold {num_categories} payoffs, got shape {tuple(payoffs.shape)}")
+        self.register_buffer("values", payoffs)
+        self.register_buffer("points", categorical.standard_points(num_categories), persistent=False)
+
+    def log_prob(self, activation: Tensor, reward: Tensor) -> Tensor:
+        chosen = one_hot(reward[(None,) * (activation.ndim - 1 - reward.ndim)], self.num_categories)
+        return torch.where(chosen, activation, 0).sum(0) - activation.logsumexp(0)
+
+    def mean(self, activation: Tensor) -> Tensor:
+        return (spread_over(self.values.to(activation.dtype), activation.ndim - 1) * activation.softmax(0)).sum(0)
+
+    def sample(self, activation: Tensor, noise: Noise) -> Tensor:
+        return (activation - (-noise.uniform(activation.shape).log()).log()).argmax(0).to(activation.dtype)
+
+    def supports(self, reward: Tensor) -> Tensor:
+        return (reward >= 0) & (reward < self.num_categories) & (reward == reward.floor())
+
+    def payoff(self, reward: Tensor) -> Tensor:
+        values = spread_over(self.values.to(reward.dtype), reward.ndim)
+        return torch.where(reward.isnan(), reward, (values * one_hot(reward, self.num_categories)).sum(0))
+
+    def explicit_update(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
+        m, v, chosen = self._categories_last(m, v, reward)
+        return _categories_first(categorical.derivatives(m, chosen)[0], categorical.shrink_at(m, v, chosen))
+
+    def laplace_update(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
+        m, v, chosen = self._categories_last(m, v, reward)
+        step = categorical.mode_step(m, v, chosen)
+        return _categories_first(step, categorical.shrink_at(m + (v * step.unsqueeze(-2)).sum(-1), v, chosen))
+
+    def _integrate(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        m, v, chosen = self._categories_last(m, v, reward)
+        log_evidence, step, shrink = categorical.tilted_moments(
+            m, v, chosen, categorical.mode_step(m, v, chosen), self.points.to(m.dtype)
+        )
+        return log_evidence, *_categories_first(step, shrink)
+
+    def _categories_last(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        chosen = one_hot(reward, self.num_categories).to(m.dtype)
+        return m.movedim(0, -1), v.movedim((0, 1), (-2, -1)), chosen.movedim(0, -1)
+
+
+def _categories_first(step: Tensor, shrink: Tensor) -> tuple[Tensor, Tensor]:
+    return step.movedim(-1, 0), shrink.movedim((-2, -1), (0, 1))
