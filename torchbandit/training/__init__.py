@@ -1,0 +1,1 @@
+"""Lightning loops, TensorBoard and plots."""
