@@ -10,9 +10,12 @@ if TYPE_CHECKING:
     from torchbandit import envs as envs
     from torchbandit.agent import Agent as Agent
     from torchbandit.dynamics import *  # noqa: F403
+    from torchbandit.encoders import MLP as MLP
+    from torchbandit.encoders import PerReplica as PerReplica
     from torchbandit.filters import *  # noqa: F403
     from torchbandit.functional import resampling as resampling
     from torchbandit.functional.noise import Noise as Noise
+    from torchbandit.learning import *  # noqa: F403
     from torchbandit.likelihoods import *  # noqa: F403
     from torchbandit.policies import *  # noqa: F403
     from torchbandit.simulation import Result as Result
@@ -25,6 +28,8 @@ _NAMES = {
     "Static Transition UnknownLinearDynamics",
     "filters": "AdaptiveFilter Filter LaplaceFilter MomentFilter ParticleFilter Posterior",
     "functional.noise": "Noise",
+    "encoders": "MLP PerReplica",
+    "learning": "OnlineLearner neural_agent",
     "likelihoods": "Likelihood Logistic Normal Probit Softmax",
     "policies": "BayesUCB EpsilonGreedy Policy ThompsonSampling UCB1 Uniform",
     "simulation": "Result Rollout simulate",

@@ -1,0 +1,196 @@
+"""Train an agent's encoder while it acts, at a bounded cost for each round."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from torchbandit import checks
+from torchbandit.agent import Agent
+from torchbandit.encoders import seeded
+from torchbandit.filters.base import full_precision
+from torchbandit.filters.stateful import Snapshotting
+from torchbandit.functional.noise import derive_seed
+from torchbandit.learning.history import History, Rows, check_rows, refilter, scan_rows
+from torchbandit.simulation import Result
+
+_FIRST_INTERVAL = 16
+_GROWTH = 16  # While the log is short, learn again each time it has grown by one part in this many.
+
+
+@contextmanager
+def training_mode(module: nn.Module) -> Iterator[None]:
+    """Turn on gradients, dropout and batch statistics for a block. Frozen parts keep the mode that they are in."""
+    modes = {part: part.training for part in module.modules()}
+    for part in modes:
+        if any(x.requires_grad for x in part.parameters()):
+            part.training = True
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+
+
+class OnlineLearner(Snapshotting):
+    """Keeps an agent's latest rounds, trains its encoder on them, and rebuilds its belief under the new features.
+
+    It trains every parameter of the agent that requires a gradient. Its `state_dict()` holds the buffer, the optimiser
+    and the random state, but not the agent.
+
+    Args:
+        agent: The agent to train, in place.
+        buffer_size: How many rounds each replica keeps. Older ones live on only in the encoder's weights.
+        interval: The most rounds between two lessons. Early lessons come sooner.
+        steps: The gradient steps in one lesson.
+        window: The consecutive rounds that one step filters.
+        learning_rate: AdamW's.
+        weight_decay: AdamW's, for the encoder alone.
+        delay: The `delay` of the rollout whose results are observed. Rewards still in transit are not used.
+        seed: Seeds the choice of windows, and dropout. `None` takes fresh entropy.
+    """
+
+    key: Tensor
+    due: Tensor
+    steps_taken: Tensor
+    arms_seen: Tensor
+
+    def __init__(
+        self,
+        agent: Agent,
+        *,
+        buffer_size: int = 4096,
+        interval: int = 256,
+        steps: int = 8,
+        window: int = 256,
+        learning_rate: float = 3e-3,
+        weight_decay: float = 0.1,
+        delay: int = 0,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        checks.check_instance("agent", agent, Agent)
+        self.agent: Agent
+        vars(self)["agent"] = agent  # Not a submodule, so it is neither saved twice nor moved.
+        if not self.trained():
+            raise ValueError(
+                "the agent has nothing to learn: give it an encoder with parameters, or learnable settings"
+            )
+        if not (learning_rate > 0 and weight_decay >= 0):
+            raise ValueError(
+                f"learning_rate must be positive and weight_decay not negative, got {learning_rate} and {weight_decay}"
+            )
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.interval, self.steps = checks.check_count("interval", interval), checks.check_count("steps", steps)
+        self.window, self.delay = checks.check_count("window", window, 2), checks.check_count("delay", delay, 0)
+        device = agent.key.device
+        self.history = History(checks.check_count("buffer_size", buffer_size, 2) + delay, device)
+        counters = {"key": derive_seed(seed, "learner"), "due": min(_FIRST_INTERVAL, interval) + delay}
+        for name, value in {**counters, "steps_taken": 0, "arms_seen": 0}.items():
+            self.register_buffer(name, torch.tensor(value, device=device))
+        # Adam's moments are buffers, so they follow `.to()`, which a `torch.optim.Optimizer`'s state would not.
+        for index, parameter in enumerate(self.trained().values()):
+            self.register_buffer(f"moments_{index}", parameter.new_zeros(2, *parameter.shape))
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        """Return the parameters that `learn` moves, by their names in the agent."""
+        return {name: x for name, x in self.agent.named_parameters() if x.requires_grad}
+
+    def rounds_until_due(self) -> int:
+        """Return how many more rounds to observe before the next `learn`. It is 0 when that is due."""
+        return max(0, int(self.due - self.history.count))
+
+    def observe(
+        self, context: Any, action: Any = None, reward: Any = None, dt: Any = 1.0, *, arm_features: Any = None
+    ) -> None:
+        """Keep what `agent.update` has just been given, or the `Result` of a rollout with `keep_contexts=True`."""
+        count = int(self.history.count)
+        if isinstance(context, Result):
+            if context.context is None:
+                raise ValueError("the result has no contexts: play with keep_contexts=True")
+            in_transit = (context.log_prob == 0) & ~context.reward.isnan()
+            if not count and not self.delay and len(in_transit) and in_transit[0].all():
+                raise ValueError("the rewards in this result reached the agent late: give the learner the same delay")
+            context, action, reward = context.context, context.action, context.reward
+        self._check_arms()
+        rows = check_rows(self.agent, context, action, reward, dt, arm_features)
+        if not len(rows.reward):
+            return
+        # Counting back from the filter's clock takes in any `advance` since the last call.
+        now = self.agent.filter.live_state.clock
+        time = now - rows.dt.flip(0).cumsum(0).flip(0) + self.delay
+        earliest = self.history.time[(count - 1) % self.history.size] if count else 1
+        if (time[0] < earliest - 1e-9 * now).any():
+            raise ValueError("the agent has not had these rounds: observe them once, just after its update")
+        self.history.append(rows._replace(time=time))
+        self.arms_seen.fill_(self.agent.filter.num_arms)
+
+    def learn(self, average_gradients: Callable[[list[nn.Parameter]], None] | None = None) -> Tensor:
+        """Take `steps` gradient steps, then rebuild the belief. Return their mean loss for a round, `[*batch]`.
+
+        `average_gradients` is given the parameters after each backward pass, and may change their `.grad` in place.
+        """
+        agent, arrived = self.agent, int(self.history.count) - self.delay
+        if arrived < 1:
+            raise ValueError("there is nothing to learn from: observe some rounds first")
+        self._check_arms()
+        now = agent.filter.live_state.clock.clone()
+        rows = self.history.rows(now, without_last=self.delay)
+        length, losses = min(self.window, len(rows.reward)), []
+        with seeded(derive_seed(int(self.key), int(self.steps_taken)), now.device), training_mode(agent):
+            for _ in range(self.steps):
+                # Windows may overhang either end and are then pulled in, so the newest rounds get their full share.
+                first = torch.randint(-length // 2, len(rows.reward) - length // 2, now.shape, device=now.device)
+                losses.append(
+                    self._step(rows.window(first.clamp(0, len(rows.reward) - length), length), average_gradients)
+                )
+        agent.filter.store(refilter(agent, rows)[1]._replace(clock=now))
+        self.due.copy_(self.history.count + min(max(arrived // _GROWTH, _FIRST_INTERVAL), self.interval))
+        return torch.stack(losses).mean(0)
+
+    def loss(self, features: Tensor, rows: Rows) -> Tensor:
+        """Return `[T, *batch]`: minus the log probability of each reward, given the earlier ones in its window."""
+        return -scan_rows(self.agent.filter, features, rows)[0]
+
+    def renumber(self, kept: Tensor) -> None:
+        """Follow `kept = agent.compact()`. The rounds of arms that are gone become unobserved."""
+        history = self.history
+        if len(history.action):
+            matches = history.action.unsqueeze(-1) == kept
+            history.action.copy_(matches.int().argmax(-1))
+            history.reward.masked_fill_(~matches.any(-1), torch.nan)
+        if len(history.arm_features):
+            history.arm_features = history.arm_features[..., kept, :]
+        self.arms_seen.fill_(len(kept))
+
+    def _check_arms(self) -> None:
+        if self.agent.filter.num_arms < self.arms_seen:
+            raise ValueError("the agent's arms were renumbered: call learner.renumber(agent.compact())")
+
+    def _step(self, rows: Rows, average_gradients: Callable[[list[nn.Parameter]], None] | None) -> Tensor:
+        trained = self.trained()
+        parameters = list(trained.values())
+        torch.clear_autocast_cache()  # It may hold copies of the weights that were cast with gradients off.
+        loss = self.loss(self.agent.encode(rows.context), rows).mean(0)
+        with full_precision(loss.device):
+            gradients = torch.autograd.grad(loss.sum(), parameters, materialize_grads=True)
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient.nan_to_num(0.0, 0.0, 0.0)  # One overflow must not ruin the weights for good.
+        if average_gradients is not None:
+            average_gradients(parameters)
+        with torch.no_grad():
+            for index, (name, parameter) in enumerate(trained.items()):
+                first, second = self.get_buffer(f"moments_{index}")
+                adamw(
+                    [parameter], [parameter.grad], [first], [second], [], [self.steps_taken.to("cpu", torch.float64)],
+                    foreach=False, amsgrad=False, maximize=False, beta1=0.9, beta2=0.99, eps=1e-8,
+                    lr=self.learning_rate, weight_decay=self.weight_decay * name.startswith("encoder."),
+                )  # fmt: skip
+                parameter.grad = None
+        self.steps_taken += 1
+        torch.clear_autocast_cache()  # Its copies are now out of date.
+        return loss.detach()
