@@ -1,0 +1,3 @@
+from torchbandit.cli import main
+
+main()

@@ -1,0 +1,84 @@
+"""Modules built from `class_path` and `init_args`."""
+
+import inspect
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+import torchbandit
+from torchbandit import envs
+from torchbandit.training.config import check_keys
+
+_DTYPES = {"float32": torch.float32, "float64": torch.float64}
+_RESERVED = ("batch_shape", "device", "seed")  # A config that fixed these would give every process the same draws.
+
+
+def build(where: str, spec: Any, base: type[nn.Module] = nn.Module, **supplied: Any) -> Any:
+    """Return the `base` that `spec` describes. `where` is its place in the config, for errors.
+
+    The class gets each of the `supplied` arguments that it takes and that `spec` leaves out.
+    """
+    spec = {"class_path": spec} if isinstance(spec, str) else spec
+    check_keys(where, spec, ["class_path", "init_args"])
+    if "class_path" not in spec:
+        raise ValueError(f"{where} needs a class_path")
+    kind = _find(where, spec["class_path"])
+    if not (isinstance(kind, type) and issubclass(kind, base)):
+        raise TypeError(f"{where} must name a subclass of {base.__name__}, got {spec['class_path']!r}")
+    return construct(where, kind, spec.get("init_args") or {}, **supplied)
+
+
+def construct(where: str, kind: Any, given: Mapping[str, Any], /, **supplied: Any) -> Any:
+    """Call `kind` with arguments from a config, which may describe modules themselves."""
+    accepted = _parameters(kind)
+    check_keys(f"{where} ({kind.__name__})", given, accepted)
+    for name in _RESERVED:
+        if name in given and name in supplied:
+            raise ValueError(f"{where} can't set {name}: the run does, from its own replicas, device and seed")
+    arguments = {name: value for name, value in supplied.items() if name in accepted}
+    arguments |= {name: _argument(f"{where}.{name}", value) for name, value in given.items()}
+    try:
+        return kind(**arguments)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{where}: {error}") from error
+
+
+def _argument(where: str, value: Any) -> Any:
+    if where.endswith(".dtype") and value is not None:
+        if str(value) not in _DTYPES:
+            raise ValueError(f"{where} must be float32 or float64, got {value!r}")
+        return _DTYPES[value]
+    if isinstance(value, list):
+        return [_argument(where, each) for each in value]
+    if isinstance(value, dict) and "object_path" in value:
+        check_keys(where, value, ["object_path"])
+        return _find(where, value["object_path"])
+    is_module = isinstance(value, dict) and ("class_path" in value or "init_args" in value)
+    return build(where, value) if is_module or where.endswith((".dynamics", ".likelihood")) else value
+
+
+def _find(where: str, path: Any) -> Any:
+    """Import a dotted path. A bare name is one of torchbandit's own."""
+    path = str(path)
+    if "." not in path:
+        check_keys(f"{where}.class_path", {path: None}, [x for x in torchbandit.__all__ + envs.__all__ if x < "a"])
+        return getattr(envs if path in envs.__all__ else torchbandit, path)
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"{where}: can't import {path!r} ({error})") from error
+
+
+def _parameters(kind: Any) -> list[str]:
+    """Name the keyword arguments of `kind`, following `**kwargs` up through its base classes."""
+    names: list[str] = []
+    for owner in kind.__mro__:
+        if "__init__" in vars(owner) and owner not in (nn.Module, object):
+            parameters = list(inspect.signature(owner.__init__).parameters.values())[1:]
+            names += [x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
+            if all(x.kind != x.VAR_KEYWORD for x in parameters):
+                break
+    return list(dict.fromkeys(names))

@@ -1,0 +1,99 @@
+"""The progress bar, the checkpoints and the final files of a comparison."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning import Callback
+from tqdm import tqdm
+
+from torchbandit.checkpoints import save_checkpoint
+from torchbandit.training import outputs
+from torchbandit.training.board import BAND
+
+_PLAY_PER_SAVE = 20  # Play at least this many times as long as the last checkpoint took to write.
+
+
+class Progress(Callback):
+    """A bar that counts rounds, where Lightning's own would count steps."""
+
+    bar: tqdm | None = None
+
+    def on_fit_start(self, trainer: Any, comparison: Any) -> None:
+        self.bar = tqdm(total=comparison.rounds, desc="preparing", unit=" rounds", mininterval=0.5, dynamic_ncols=True)
+
+    def on_train_start(self, trainer: Any, comparison: Any) -> None:
+        if self.bar is not None:
+            self.bar.set_description("playing", refresh=False)
+            self.bar.initial = comparison.done
+            self.bar.reset()
+            self.bar.n = self.bar.last_print_n = comparison.done
+
+    def on_train_batch_end(self, trainer: Any, comparison: Any, *_: Any) -> None:
+        if self.bar is not None:
+            self.bar.update(comparison.done - self.bar.n)
+
+    def on_train_end(self, trainer: Any, comparison: Any, *_: Any) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+    on_exception = on_train_end
+
+
+class Checkpoints(Callback):
+    """Saves between steps, every `seconds` and at the end. Every process takes part, and the first one writes.
+
+    Args:
+        folder: Where the checkpoint and the config go. `None` in all processes but the first.
+        seconds: The least time between two checkpoints.
+        extras: Plain values to save too. A `"config"` among them gets the choice of what was compiled.
+        restore: A checkpoint to go on from.
+    """
+
+    def __init__(
+        self, folder: Path | None, seconds: float, extras: Mapping[str, Any], restore: dict[str, Any] | None = None
+    ) -> None:
+        self.folder, self.seconds, self.extras, self.restore = folder, seconds, dict(extras), restore
+        self.due = 0.0
+
+    def setup(self, trainer: Any, comparison: Any, stage: str) -> None:
+        if self.restore is None:
+            return
+        comparison.on_load_checkpoint(self.restore)
+        try:
+            comparison.load_state_dict(self.restore["state_dict"])
+        except RuntimeError as error:
+            raise ValueError(f"the checkpoint doesn't fit the classes that its config now builds: {error}") from error
+        self.restore.clear()  # It is as large as the run itself.
+        self.restore = None
+
+    def on_train_start(self, trainer: Any, comparison: Any) -> None:
+        self.extras["config"] = {**self.extras.get("config", {}), "compile": dict(comparison.compiled)}
+        if self.folder is not None:
+            outputs.write_config(self.folder, self.extras["config"])
+        self.due = time.monotonic() + self.seconds
+
+    def on_train_batch_end(self, trainer: Any, comparison: Any, *_: Any) -> None:
+        started = time.monotonic()
+        # The processes' clocks differ, so the first one decides for all.
+        if not trainer.strategy.broadcast(started >= self.due or comparison.done == comparison.rounds):
+            return
+        checkpoint = {**self.extras, "state_dict": comparison.state_dict()}
+        comparison.on_save_checkpoint(checkpoint)
+        if self.folder is not None:
+            save_checkpoint(checkpoint, self.folder / outputs.CHECKPOINT)
+        now = time.monotonic()
+        self.due = now + (self.seconds and max(self.seconds, _PLAY_PER_SAVE * (now - started)))
+
+
+def write_results(folder: Path, comparison: Any) -> None:
+    """Write the curves, the plot and, last of all, the summary."""
+    curves, bands = comparison.curves, {}
+    for name, columns in curves.items():
+        mean, margin = columns["cumulative_regret"], BAND * columns["cumulative_regret_se"]
+        bands[name] = outputs.Band(mean.numpy(), (mean - margin).numpy(), (mean + margin).numpy())
+    title = f"Mean of {comparison.replicas:,} replicas, with 95% bands" if comparison.replicas > 1 else "One replica"
+    outputs.write_curves(folder, {name: {key: x.numpy() for key, x in each.items()} for name, each in curves.items()})
+    outputs.plot_bands(folder / outputs.PLOT, bands, xlabel="Round", ylabel="Cumulative regret", title=title)
+    outputs.write_summary(folder, comparison.summary())

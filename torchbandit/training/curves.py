@@ -1,0 +1,78 @@
+"""One agent's results, round by round, reduced over replicas as they come."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchbandit.simulation import Result
+
+MAX_SHARES = 20  # The shares of more arms than this would be unreadable, and would dwarf the other curves.
+_MEANS = ("regret", "reward", "best_reward", "estimated_reward", "log_loss", "spread")
+_TOTALS = ("cumulative_regret", "cumulative_regret_se", "cumulative_reward", "reward_ratio", "log_evidence")
+
+
+class Curves(nn.Module):
+    """Means over the replicas of every process, in float64 on the CPU. Its memory doesn't grow with their product.
+
+    Args:
+        rounds: How many rounds to make room for.
+        arms: The arms' names.
+        particles: Whether results have an effective sample size.
+    """
+
+    def __init__(self, rounds: int, arms: Sequence[str], particles: bool = False) -> None:
+        super().__init__()
+        self.shares = [f"share_{arm}" for arm in arms[:MAX_SHARES]]
+        self.names = [*_TOTALS, *_MEANS, *["ess"] * particles, *self.shares]
+        self.table = torch.empty(len(self.names), rounds, dtype=torch.float64)
+        self.done = 0
+        self.regrets = torch.zeros(1, dtype=torch.float64)  # Each local replica's total so far.
+        self.sums = torch.zeros(len(_MEANS), dtype=torch.float64)
+
+    def columns(self) -> dict[str, Tensor]:
+        """Return each curve so far, `[rounds played]`."""
+        return dict(zip(self.names, self.table[:, : self.done], strict=True))
+
+    def add(self, result: Result, processes: int = 1, average: Callable[[Tensor], Tensor] = lambda x: x) -> None:
+        """Append a stretch of rounds. `average` takes a mean over `processes` that hold equal numbers of replicas."""
+        count, replicas = len(result.action), result.action[0].numel()
+        fields = result.regret, result.payoff, result.best_reward, result.estimated_reward, result.log_prob
+        means = torch.stack(
+            [x.reshape(count, -1).mean(1).double() for x in (*fields, result.spread, result.ess) if x is not None]
+        )
+        means[_MEANS.index("log_loss")] *= -1
+        action = result.action.reshape(count, -1).clamp(max=len(self.shares))
+        plays = means.new_zeros(count, len(self.shares) + 1).scatter_add_(
+            1, action, means.new_ones(1).expand_as(action)
+        )
+        regrets = _running(self.regrets.to(means.device), result.regret.reshape(count, -1))
+        pooled = average(torch.cat([regrets.mean(1)[None], means, plays.T[:-1] / replicas]))
+        variance = average((regrets - pooled[0, :, None]).square_().mean(1))
+        standard_error = (variance / (replicas * processes - 1 or math.nan)).sqrt().cpu()
+
+        regret, means = pooled[0].cpu(), pooled[1:].cpu()
+        sums = _running(self.sums, means[: len(_MEANS)].T)
+        total = dict(zip(_MEANS, sums.T, strict=True))
+        totals = regret, standard_error, total["reward"], 1 - regret / total["best_reward"], -total["log_loss"]
+        self.table[:, self.done : self.done + count] = torch.cat([torch.stack(totals), means])
+        self.done, self.regrets, self.sums = self.done + count, regrets[-1].clone(), sums[-1].clone()
+
+    def get_extra_state(self) -> dict[str, Tensor]:
+        return {"table": self.table[:, : self.done].clone(), "regrets": self.regrets, "sums": self.sums}
+
+    def set_extra_state(self, state: Any) -> None:
+        done = state["table"].shape[1]
+        if done > self.table.shape[1]:
+            raise ValueError(f"rounds is {self.table.shape[1]}, but the run has already played {done}")
+        self.table[:, :done] = state["table"]
+        self.done, self.regrets, self.sums = done, state["regrets"], state["sums"].cpu()
+
+
+def _running(before: Tensor, values: Tensor) -> Tensor:
+    """Sum `values [rounds, n]` onto `before` in order, so that the cut into stretches can't change a bit."""
+    values = values.to(torch.float64, copy=True)
+    values[0] += before
+    return values.cumsum_(0)

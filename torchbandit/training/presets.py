@@ -1,0 +1,20 @@
+"""What a run plays when its config leaves something out."""
+
+from typing import Any
+
+ROUNDS, REPLICAS, TABLE_REPLICAS, NEURAL_REPLICAS = 3000, 32, 16, 4
+WIDE = 2_000_000  # Arms × features². A linear agent on a table past this takes a tenth of a second a round.
+
+_DRIFT = {"class_path": "RandomWalk", "init_args": {"variance": 9e-4}}
+DRIFTING_ENV = {"class_path": "DriftingBandit", "init_args": {"num_arms": 10, "dim": 10, "dynamics": _DRIFT}}
+DEFAULT_AGENT: dict[str, Any] = {"filter": "AdaptiveFilter"}
+STATIC_AGENT: dict[str, Any] = {"filter": "MomentFilter"}
+DRIFTING_AGENTS = {
+    "default": DEFAULT_AGENT,
+    "known-drift": {"filter": {"class_path": "MomentFilter", "init_args": {"dynamics": _DRIFT}}},
+    "laplace-thompson": {
+        "filter": {"class_path": "LaplaceFilter", "init_args": {"dynamics": _DRIFT}},
+        "policy": "ThompsonSampling",
+    },
+    "static": STATIC_AGENT,
+}
