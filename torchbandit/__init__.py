@@ -8,10 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchbandit import envs as envs
+    from torchbandit import evaluation as evaluation
     from torchbandit.agent import Agent as Agent
     from torchbandit.dynamics import *  # noqa: F403
     from torchbandit.encoders import MLP as MLP
     from torchbandit.encoders import PerReplica as PerReplica
+    from torchbandit.evaluation import Decisions as Decisions
+    from torchbandit.evaluation import LiveAgent as LiveAgent
+    from torchbandit.evaluation import evaluate as evaluate
+    from torchbandit.evaluation import load_agent as load_agent
     from torchbandit.filters import *  # noqa: F403
     from torchbandit.functional import resampling as resampling
     from torchbandit.functional.noise import Noise as Noise
@@ -26,6 +31,7 @@ _NAMES = {
     "agent": "Agent",
     "dynamics": "Discount Dynamics ExponentialSchedule LinearDynamics MeanReverting PowerSchedule RandomWalk Schedule "
     "Static Transition UnknownLinearDynamics",
+    "evaluation": "Decisions LiveAgent evaluate load_agent",
     "filters": "AdaptiveFilter Filter LaplaceFilter MomentFilter ParticleFilter Posterior",
     "functional.noise": "Noise",
     "encoders": "MLP PerReplica",
@@ -34,7 +40,7 @@ _NAMES = {
     "policies": "BayesUCB EpsilonGreedy Policy ThompsonSampling UCB1 Uniform",
     "simulation": "Result Rollout simulate",
 }
-_MODULES = {"data": "data", "envs": "envs", "resampling": "functional.resampling"}
+_MODULES = {"data": "data", "envs": "envs", "evaluation": "evaluation", "resampling": "functional.resampling"}
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 __all__ = [*_HOMES, *_MODULES]
 

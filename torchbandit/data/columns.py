@@ -47,13 +47,13 @@ def _name_key(name: object) -> str:
     return re.sub(r"[\s_]", "", unicodedata.normalize("NFKC", str(name))).casefold()
 
 
-def refuse_cells(column: pd.Series, bad: np.ndarray, problem: str) -> None:
-    """Raises ValueError for the first row of the file where `bad` is true. `problem` follows the cell's text."""
+def refuse_cells(column: pd.Series, bad: np.ndarray, problem: str, error: type[ValueError] = ValueError) -> None:
+    """Raises `error` for the first row of the file where `bad` is true. `problem` follows the cell's text."""
     if bad.any():
         position = np.flatnonzero(bad)[column.index[bad].argmin()]
         text = as_text(column.iloc[position])
         cell = repr(text[:60]) if text else "a missing value"
-        raise ValueError(f"column {column.name!r}, row {column.index[position]}: {cell} {problem}")
+        raise error(f"column {column.name!r}, row {column.index[position]}: {cell} {problem}")
 
 
 def sample_texts(column: pd.Series) -> list[str]:

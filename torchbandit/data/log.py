@@ -1,6 +1,7 @@
 """A log of past decisions: what was seen, what was chosen, how likely that was, and what it paid."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,10 @@ from torchbandit.data.table import read_table
 _FILL_IN = "fill it in or remove the row"
 
 
+class UnexpectedReward(ValueError):
+    """A reward is a number, but not one of `reward_values`."""
+
+
 @dataclass(frozen=True)
 class Log:
     contexts: torch.Tensor  # [N, d] float32
@@ -23,6 +28,8 @@ class Log:
     rewards: torch.Tensor  # [N] float64, NaN where not observed
     propensities: torch.Tensor  # [N] float64
     dt: torch.Tensor  # [N] float64: the time to the next row in `time_unit`s, and 0 at the end; ones if untimed
+    time_column: str | None
+    has_dates: bool  # Whether that column holds dates, and not numbers
     time_unit: float | None  # The mean gap between rows: in seconds for dates, else in the column's own unit
     last_time: float | None  # In seconds since 1970 for dates, else in the column's own unit
     arms: list[str]
@@ -37,6 +44,7 @@ def load_log(
     propensity: str,
     time: str | None = None,
     features: list[str] | None = None,
+    reward_values: Sequence[float] | None = None,
     reward_range: tuple[float, float] | None = None,
 ) -> Log:
     """Reads a table with one decision in each row.
@@ -48,6 +56,7 @@ def load_log(
         propensity: The column of the logging policy's probabilities for the chosen actions.
         time: A column of dates or numbers, by which the rows are stably sorted before they are scaled.
         features: The columns to use. By default, all the others but row numbers, ids and timestamps.
+        reward_values: The only rewards allowed, such as `(0, 1)` for clicks.
         reward_range: The lowest and highest rewards allowed.
     """
     header = None if all(map(is_position, (action, reward, propensity))) else True
@@ -62,7 +71,7 @@ def load_log(
 
     actions, arms = read_texts(frame[action])
     refuse_cells(frame[action], (np.array(arms, dtype=object) == "")[actions], f"is not an action; {_FILL_IN}")
-    rewards = _read_rewards(frame[reward], reward_range)
+    rewards = _read_rewards(frame[reward], reward_values, reward_range)
     propensities = read_numbers(frame[propensity])
     refuse_cells(
         frame[propensity],
@@ -71,8 +80,9 @@ def load_log(
     )
 
     order, dt, time_unit, last_time = np.arange(len(frame)), np.ones(len(frame)), None, None
+    has_dates = time is not None and (holds_dates(frame[time]) or not holds_numbers(frame[time]))
     if time is not None:
-        times = _read_times(frame[time])
+        times = _read_times(frame[time], has_dates)
         order = times.argsort(kind="stable")
         last_time = float(times.max())
         time_unit = float(np.ptp(times)) / (len(times) - 1)
@@ -86,6 +96,8 @@ def load_log(
         rewards=torch.from_numpy(rewards[order]),
         propensities=torch.from_numpy(propensities[order]),
         dt=torch.from_numpy(dt),
+        time_column=time,
+        has_dates=has_dates,
         time_unit=time_unit,
         last_time=last_time,
         arms=arms,
@@ -93,8 +105,11 @@ def load_log(
     )
 
 
-def _read_rewards(column: pd.Series, allowed: tuple[float, float] | None) -> np.ndarray:
+def _read_rewards(column: pd.Series, values: Sequence[float] | None, allowed: tuple[float, float] | None) -> np.ndarray:
     rewards = read_numbers(column)
+    if values is not None:
+        problem = f"is not a reward of {' or '.join(f'{value:g}' for value in values)}"
+        refuse_cells(column, ~(np.isin(rewards, values) | np.isnan(rewards)), problem, UnexpectedReward)
     if allowed is not None:
         low, high = allowed
         problem = f"is outside the reward range [{low:g}, {high:g}]; correct it or choose a likelihood that allows it"
@@ -102,8 +117,8 @@ def _read_rewards(column: pd.Series, allowed: tuple[float, float] | None) -> np.
     return rewards
 
 
-def _read_times(column: pd.Series) -> np.ndarray:
-    times = read_numbers(column) if holds_numbers(column) and not holds_dates(column) else read_seconds(column)
+def _read_times(column: pd.Series, has_dates: bool) -> np.ndarray:
+    times = read_seconds(column) if has_dates else read_numbers(column)
     refuse_cells(column, np.isnan(times), f"is not a time; {_FILL_IN}")
     if np.ptp(times) == 0:
         raise ValueError(f"column {column.name!r} has the same time in every row; leave the time column out")

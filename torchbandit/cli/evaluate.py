@@ -1,0 +1,59 @@
+"""`torchbandit evaluate`: what the default agent would have earned on a log, and that agent, warm."""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("log", metavar="LOG", help="a CSV or Parquet file with one decision in each row")
+    parser.add_argument("--action", required=True, metavar="COL", help="the chosen action: any text")
+    parser.add_argument("--reward", required=True, metavar="COL", help="0 or 1, or empty if it was not observed")
+    parser.add_argument("--propensity", required=True, metavar="COL", help="the probability of that choice, in (0, 1]")
+    parser.add_argument("--time", metavar="COL", help="dates or numbers that order the rows and drive the drift")
+    parser.add_argument(
+        "--features",
+        nargs="*",
+        metavar="COL",
+        help="the columns known before each decision (default: all others but row numbers, ids and timestamps)",
+    )
+    parser.add_argument(
+        "--reward-stddev",
+        type=float,
+        metavar="SD",
+        help="allow real-valued rewards, which stray from their means by roughly this much",
+    )
+    parser.add_argument(
+        "--block-size",
+        type=int,
+        default=256,
+        metavar="N",
+        help="the most rows that the agent decides between two updates (default: 256)",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="seeds replay and the saved agent (default: 0)")
+    parser.add_argument("--out", metavar="DIR", help="a folder for the results (default: runs/evaluate-N)")
+
+
+def main(args: argparse.Namespace) -> None:
+    from torchbandit import checks
+    from torchbandit.data.log import UnexpectedReward, load_log
+    from torchbandit.evaluation import LiveAgent, default_agent, evaluate
+    from torchbandit.evaluation.estimators import observed_rows
+    from torchbandit.training import log_report, outputs
+
+    checks.check_count("--block-size", args.block_size)
+    roles = {name: getattr(args, name) for name in ("action", "reward", "propensity", "time", "features")}
+    try:
+        log = load_log(args.log, **roles, reward_values=(0, 1) if args.reward_stddev is None else None)
+    except UnexpectedReward as error:
+        raise ValueError(f"{error}; correct it, or allow real-valued rewards with --reward-stddev SD") from error
+    observed_rows(log.rewards)
+    agent = default_agent(len(log.arms), log.encoding, reward_stddev=args.reward_stddev, seed=args.seed)
+    folder = outputs.claim_folder(args.out, "evaluate")
+    outputs.write_config(folder, vars(args) | {"features": log.encoding.columns, "out": str(folder)})
+    print(log_report.describe_log(log), flush=True)
+
+    report = evaluate(agent, log, in_place=True, block_size=args.block_size, seed=args.seed, progress=True)
+    agents = {"default": report.agent, "uniform": report.uniform, "logged": report.logged}
+    LiveAgent.from_log(agent, log).save(folder / outputs.CHECKPOINT)
+    log_report.write_results(folder, len(log.rewards), agents)
+    print(f"\n{log_report.describe_results(agents)}")
+    print(f"\nResults are in {folder}. The warm agent is torchbandit.load_agent({str(folder)!r}).")

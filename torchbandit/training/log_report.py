@@ -1,0 +1,99 @@
+"""What `torchbandit evaluate` prints and writes. `agents` maps names to evaluations, and includes `logged`."""
+
+import itertools
+import math
+import textwrap
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch.utils.tensorboard import SummaryWriter
+
+from torchbandit.data import Log
+from torchbandit.evaluation import Estimate, Evaluation
+from torchbandit.training import outputs
+
+ESTIMATORS = ("ips", "snips", "dr", "replay")
+_BOARD_POINTS = 1000
+_FEW_ROWS = 1000  # Under this, and under a tenth of the log, an effective sample size is worth a warning.
+
+
+def describe_log(log: Log) -> str:
+    rows, missing = len(log.rewards), int(log.rewards.isnan().sum())
+    dropped = [f"{name} ({reason})" for name, reason in log.encoding.dropped.items()]
+    lines = [
+        f"{rows:,} rows, {len(log.arms):,} actions, {len(log.encoding.names):,} features with the constant",
+        f"Columns used: {', '.join(log.encoding.columns) or 'none'}",
+        f"Columns dropped: {', '.join(dropped) or 'none'}",
+    ]
+    if missing:
+        lines.append(f"{missing:,} rows have no reward and are left out. If that means no click, write 0 in them.")
+    return "\n".join(_wrap(line if line.isprintable() else repr(line)) for line in lines)
+
+
+def describe_results(agents: Mapping[str, Evaluation]) -> str:
+    rows = [[name, *(_format(getattr(each, name)) for each in agents.values())] for name in ESTIMATORS]
+    rows.append(["effective rows", *(f"{each.ess:,.0f}" for each in agents.values())])
+    rows.append(["replayed rows", *(f"{each.replayed:,}" for each in agents.values())])
+    estimand = (
+        "Mean reward for a row, with 95% intervals. ips, snips and dr value an agent that is trained on all the "
+        "earlier rows of the log. replay values one that learns only from its own choices, over the replayed rows."
+    )
+    verdicts = (_verdict(*pair, agents) for pair in itertools.combinations(agents, 2))
+    notes = "\n".join(map(_wrap, [*verdicts, *_warnings(agents)]))
+    return f"{_wrap(estimand)}\n\n{outputs.format_table(['', *agents], rows)}\n\n{notes}"
+
+
+def write_results(folder: Path, rows: int, agents: Mapping[str, Evaluation]) -> None:
+    """A log doesn't show the best arm, so regret here is the reward lost against the logged policy."""
+    bands, curves = {}, {}
+    for name, evaluation in agents.items():
+        if name == "logged":
+            continue
+        loss = agents["logged"].running_gain_over(evaluation)
+        count = torch.arange(1, len(loss.value) + 1)
+        bands[name] = outputs.Band(*((x * count).numpy() for x in loss))
+        curves[name] = dict(zip(("regret_vs_logged", "low", "high"), bands[name], strict=True))
+        with SummaryWriter(str(folder / outputs.TENSORBOARD / outputs.safe_name(name))) as board:
+            for step in torch.linspace(1, len(count), _BOARD_POINTS).round().long().unique().tolist():
+                board.add_scalar("regret_vs_logged", loss.value[step - 1] * step, step)
+    outputs.write_curves(folder, curves)
+    title, ylabel = "Doubly robust estimate, with 95% intervals", "total reward lost against the logged policy"
+    outputs.plot_bands(folder / outputs.PLOT, bands, xlabel="rows with a reward", ylabel=ylabel, title=title)
+    summary = {
+        name: {"ess": each.ess} | {estimator: getattr(each, estimator)._asdict() for estimator in ESTIMATORS}
+        for name, each in agents.items()
+    }
+    outputs.write_summary(folder, {"rows": rows, "agents": summary})
+
+
+def _verdict(first: str, second: str, agents: Mapping[str, Evaluation]) -> str:
+    gain = agents[first].gain_over(agents[second])
+    if gain.low > 0 or gain.high < 0:
+        return f"{first} earns {'more' if gain.low > 0 else 'less'} than {second}: the difference is {_format(gain)}."
+    return f"This log cannot tell {first} and {second} apart: the difference is {_format(gain)}."
+
+
+def _warnings(agents: Mapping[str, Evaluation]) -> Iterator[str]:
+    for name, each in agents.items():
+        if each.uncovered >= 0.01:
+            yield (
+                f"Warning: at least {each.uncovered:.0%} of {name}'s choices are ones that the log doesn't show, so "
+                "its values are unreliable and its intervals are widened. Check the propensities."
+            )
+        elif each.ess < min(_FEW_ROWS, len(each.rows.reward) / 10):
+            yield f"Warning: the logger seldom chose as {name} does, so the log is worth only {each.ess:,.0f} rows."
+
+
+def _format(estimate: Estimate) -> str:
+    """Show as many digits as the interval's width makes meaningful."""
+    if not all(map(math.isfinite, estimate)):
+        return "no estimate"
+    nearest = min(filter(None, (estimate.value - estimate.low, estimate.high - estimate.value)), default=1.0)
+    digits = min(6, max(0, 1 - math.floor(math.log10(nearest))))
+    value, low, high = (f"{x:z.{digits}f}" for x in estimate)
+    return f"{value} [{low}, {high}]"
+
+
+def _wrap(text: str) -> str:
+    return textwrap.fill(text, 120, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
