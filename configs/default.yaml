@@ -1,5 +1,5 @@
 # What `torchbandit run` plays with no arguments: ten logistic arms whose weights take a random walk.
-rounds: 3000
+rounds: 2000
 replicas: 32
 
 env:
@@ -7,7 +7,7 @@ env:
   init_args:
     num_arms: 10
     dim: 10
-    dynamics: &drift {class_path: RandomWalk, init_args: {variance: 9e-4}}
+    dynamics: &drift {class_path: RandomWalk, init_args: {variance: 0.01}}
 
 agents:
   default:  # Finds the drift rate by itself.

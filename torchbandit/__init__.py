@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from torchbandit.simulation import Result as Result
     from torchbandit.simulation import Rollout as Rollout
     from torchbandit.simulation import simulate as simulate
+    from torchbandit.training.online import Comparison as Comparison
+    from torchbandit.training.running import compare as compare
 
 _NAMES = {
     "agent": "Agent",
@@ -39,6 +41,8 @@ _NAMES = {
     "likelihoods": "Likelihood Logistic Normal Probit Softmax",
     "policies": "BayesUCB EpsilonGreedy Policy ThompsonSampling UCB1 Uniform",
     "simulation": "Result Rollout simulate",
+    "training.online": "Comparison",
+    "training.running": "compare",
 }
 _MODULES = {"data": "data", "envs": "envs", "evaluation": "evaluation", "resampling": "functional.resampling"}
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}

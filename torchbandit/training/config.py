@@ -131,7 +131,7 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def override(settings: dict[str, Any], assignment: str) -> None:
-    """Apply `a.b.c=VALUE`, where the value is YAML. `init_args` may be left out of the path."""
+    """Apply `a.b.c=VALUE`, where the value is YAML and `null` removes the key. The path may skip `init_args`."""
     path, _, text = assignment.partition("=")
     if not text:
         raise ValueError(f"--{path} needs a value")
@@ -146,7 +146,12 @@ def override(settings: dict[str, Any], assignment: str) -> None:
         node = holder[key] = {"class_path": child} if isinstance(child, str) else child
         if not isinstance(node, dict):
             raise ValueError(f"--{path} can't be set, because {key} is {child!r} and has no keys")
-    _holder(node, last)[last] = _parse(text, f"the value of --{path}")
+    value, holder = _parse(text, f"the value of --{path}"), _holder(node, last)
+    if value is None:
+        check_keys(".".join(parents) or "the config", {last: None}, holder)
+        del holder[last]
+    else:
+        holder[last] = value
 
 
 def _holder(node: dict[str, Any], key: str) -> dict[str, Any]:

@@ -58,6 +58,8 @@ class Experiment:
         for assignment in overrides:
             override(filled, assignment)
         self.config = config = Config.from_dict(filled)
+        if not config.agents or config.env is None:
+            raise ValueError("a run needs an env and at least one agent")
         if isinstance(config.compile, dict):
             check_keys("compile", config.compile, config.agents)
 
@@ -95,7 +97,7 @@ class Experiment:
         if config.encoder and agents.get("default", {}).get("encoder") is None:
             linear = agents.pop("default", None)
             beside = {} if linear is None or (wide and not config.agents) else {"linear": linear}
-            agents = {"default": {"encoder": config.encoder}, **beside, **agents}
+            agents = {"default": {**config.agents.get("default", {}), "encoder": config.encoder}, **beside, **agents}
         if wide and not config.agents:
             advice = "only the default agent plays" + ("" if config.encoder else "; --encoder mlp is much faster")
             print(f"This table is so wide that {advice}.", file=sys.stderr)
@@ -146,8 +148,10 @@ class Experiment:
         elif spec.get("encoder") is not None:
             encoder = PerReplica(new_encoder, placed["batch_shape"], seed)
         if encoder is not None:
-            with torch.no_grad():
+            try:
                 model["dim"] = copy.deepcopy(encoder).to(placed["device"]).eval()(drawn.context).shape[-1]
+            except RuntimeError as error:
+                raise ValueError(f"{where}.encoder can't take contexts of shape {tuple(shape)}: {error}") from error
         belief = build(f"{where}.filter", spec.get("filter") or presets.DEFAULT_AGENT["filter"], Filter, **model)
         return Agent(belief, policy, encoder, None if encoder is None else shape, seed)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from lightning import LightningModule
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, distributed, nn
 
 from torchbandit import checks
@@ -94,7 +95,8 @@ class Comparison(LightningModule):
         for name, agent in agents.items():
             checks.check_instance(f"agents[{name!r}]", agent, Agent)
             learner = (learners or {}).get(name)
-            if learner is None and agent.encoder and any(x.requires_grad for x in agent.encoder.parameters()):
+            encoder_weights = () if agent.encoder is None else agent.encoder.parameters()
+            if learner is None and any(x.requires_grad for x in encoder_weights):
                 learner = OnlineLearner(agent, delay=delay, seed=int(agent.key))
             own_env = copy.deepcopy(env, {id(x): x for x in rows})
             rollout = Rollout(agent, own_env, delay=delay, keep_contexts=learner is not None)
@@ -182,7 +184,7 @@ class Comparison(LightningModule):
         """Gather every process's state, since Lightning would keep only the first one's."""
         own, shards = checkpoint["state_dict"], [None] * self.trainer.world_size
         if self.trainer.world_size > 1:
-            distributed.gather_object(own, shards if self.trainer.is_global_zero else None)
+            distributed.gather_object(move_data_to_device(own, "cpu"), shards if self.trainer.is_global_zero else None)
         checkpoint["shards"] = [own, *shards[1:]]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -198,7 +200,10 @@ def _choose_path(rollout: Rollout, rounds: int, compile: bool | None) -> bool:
         rollout(0)
     except Exception as error:
         if compile is not None:
-            raise
+            reason = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
+            raise ValueError(
+                f"an agent or the environment can't be compiled ({reason}): set compile to auto"
+            ) from error
         warnings.warn(f"running eagerly, since compiling failed: {type(error).__name__}: {error}", stacklevel=2)
         rollout._run.enabled = False
     return rollout.compiled

@@ -20,11 +20,13 @@ class SavedRun:
         if self.checkpoint is None and not (self.folder / CONFIG).exists():
             raise FileNotFoundError(f"{folder} holds no run to resume: it has neither {CHECKPOINT} nor {CONFIG}")
         if self.checkpoint is not None and not {"config", "shards"} <= self.checkpoint.keys():
-            raise ValueError(f"{self.folder / CHECKPOINT} was not written by torchbandit run")
+            raise ValueError(f"{self.folder / CHECKPOINT} is not the checkpoint of a run")
 
     def settings(self, flags: Mapping[str, Any]) -> dict[str, Any]:
         """Return the run's settings. `flags` may repeat them, but can change only the number of rounds."""
         saved = read_yaml(self.folder / CONFIG) if self.checkpoint is None else self.checkpoint["config"]
+        if "script" in saved:
+            raise ValueError(f"{self.folder} was started from Python: go on with compare(..., resume=True)")
         asked = asdict(Config.from_dict({**saved, **flags}))
         if isinstance(saved.get("compile"), dict) and asked["compile"] in ("auto", *saved["compile"].values()):
             asked["compile"] = saved["compile"]

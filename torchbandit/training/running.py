@@ -11,24 +11,21 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from torchbandit import checks
 from torchbandit.agent import Agent
 from torchbandit.envs import Environment
 from torchbandit.training import outputs
 from torchbandit.training.board import Board
 from torchbandit.training.callbacks import Checkpoints, Progress, write_results
 from torchbandit.training.config import Config
+from torchbandit.training.experiment import Experiment
 from torchbandit.training.online import Comparison, ShardedReplicas
-
-if TYPE_CHECKING:
-    from torchbandit.training.experiment import Experiment
-    from torchbandit.training.resuming import SavedRun
+from torchbandit.training.resuming import SavedRun
 
 
 def compare(
@@ -37,21 +34,28 @@ def compare(
     rounds: int,
     *,
     out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
     precision: str = "32-true",
     progress: bool = True,
     **options: Any,
 ) -> Comparison:
     """Play every agent against the same draws of `env`, where it is, and return the finished `Comparison`.
 
-    With `out`, leave the files of `torchbandit run` in that folder. `options` go to `Comparison`.
+    With `out`, leave the files of `torchbandit run` in that folder. With `resume` too, go on from its checkpoint,
+    for which the agents and `env` must be built as they were before. `options` go to `Comparison`.
     """
     comparison = Comparison(agents, env, rounds, **options)
     config = Config(device=str(env.key.device), precision=precision)
-    folder = None if out is None else outputs.claim_folder(out, "run")
+    if resume and out is None:
+        raise ValueError("resume needs out, the folder of the run to go on with")
+    saved = SavedRun(out) if resume and out is not None else None
+    folder = None if out is None else Path(out) if saved else outputs.claim_folder(out, "run")
     callbacks: list[Callback] = [Progress()] * progress
     if folder is not None:
         described = {"rounds": rounds, "replicas": comparison.replicas, "precision": precision}
-        saving = Checkpoints(folder, config.checkpoint_seconds, {"config": {"script": described}})
+        saving = Checkpoints(
+            folder, config.checkpoint_seconds, {"config": {"script": described}}, saved and saved.checkpoint
+        )
         callbacks += [Board(folder / outputs.TENSORBOARD), saving]
     with _quiet():
         _trainer(config, callbacks).fit(comparison)
@@ -61,7 +65,7 @@ def compare(
     return comparison
 
 
-def run_experiment(experiment: "Experiment", out: str | None, saved: "SavedRun | None" = None) -> None:
+def run_experiment(experiment: Experiment, out: str | None, saved: SavedRun | None = None) -> None:
     """Do the work of `torchbandit run`. With several devices, each process runs all of this."""
     config, restore = experiment.config, saved.checkpoint if saved else None
     if restore is not None and restore.get("checksum") != experiment.checksum:
@@ -106,7 +110,7 @@ def run_experiment(experiment: "Experiment", out: str | None, saved: "SavedRun |
 
 def _trainer(config: Config, callbacks: list[Callback]) -> Trainer:
     device, several = torch.device(config.device), config.processes > 1
-    first = checks.check_count("the device's index", device.index or 0, minimum=0)
+    first = device.index or 0
     return Trainer(
         accelerator=device.type,
         devices=config.devices if device.type == "cpu" else list(range(first, first + config.devices)),
@@ -140,7 +144,7 @@ def _quiet() -> Iterator[None]:
             logger.setLevel(level)
 
 
-def _announce(experiment: "Experiment", folder: Path) -> None:
+def _announce(experiment: Experiment, folder: Path) -> None:
     if (table := experiment.table) is not None:
         rows, dim = table.contexts.shape
         dropped = ", ".join(f"{name!r} ({reason})" for name, reason in table.encoding.dropped.items())
