@@ -18,25 +18,21 @@ _PLAY_PER_SAVE = 20  # Play at least this many times as long as the last checkpo
 class Progress(Callback):
     """A bar that counts rounds, where Lightning's own would count steps."""
 
-    bar: tqdm | None = None
+    def __init__(self) -> None:
+        self.bar = tqdm(disable=True)
 
     def on_fit_start(self, trainer: Any, comparison: Any) -> None:
-        self.bar = tqdm(total=comparison.rounds, desc="preparing", unit=" rounds", mininterval=0.5, dynamic_ncols=True)
+        self.bar = tqdm(bar_format="Compiling, where that pays...", leave=False)
 
     def on_train_start(self, trainer: Any, comparison: Any) -> None:
-        if self.bar is not None:
-            self.bar.set_description("playing", refresh=False)
-            self.bar.initial = comparison.done
-            self.bar.reset()
-            self.bar.n = self.bar.last_print_n = comparison.done
+        self.bar.close()
+        self.bar = tqdm(total=comparison.rounds, initial=comparison.done, unit=" rounds", mininterval=0.5)
 
     def on_train_batch_end(self, trainer: Any, comparison: Any, *_: Any) -> None:
-        if self.bar is not None:
-            self.bar.update(comparison.done - self.bar.n)
+        self.bar.update(comparison.done - self.bar.n)
 
     def on_train_end(self, trainer: Any, comparison: Any, *_: Any) -> None:
-        if self.bar is not None:
-            self.bar.close()
+        self.bar.close()
 
     on_exception = on_train_end
 

@@ -200,10 +200,8 @@ def _choose_path(rollout: Rollout, rounds: int, compile: bool | None) -> bool:
         rollout(0)
     except Exception as error:
         if compile is not None:
-            reason = f"{type(error).__name__}: {str(error).strip().splitlines()[0]}"
-            raise ValueError(
-                f"an agent or the environment can't be compiled ({reason}): set compile to auto"
-            ) from error
+            reason = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise ValueError(f"a class in this run can't be compiled, so set compile to auto ({reason})") from error
         warnings.warn(f"running eagerly, since compiling failed: {type(error).__name__}: {error}", stacklevel=2)
         rollout._run.enabled = False
     return rollout.compiled

@@ -48,14 +48,12 @@ def compare(
     config = Config(device=str(env.key.device), precision=precision)
     if resume and out is None:
         raise ValueError("resume needs out, the folder of the run to go on with")
-    saved = SavedRun(out) if resume and out is not None else None
-    folder = None if out is None else Path(out) if saved else outputs.claim_folder(out, "run")
+    restore = SavedRun(out).checkpoint if resume and out is not None else None
+    folder = None if out is None else Path(out) if resume else outputs.claim_folder(out, "run")
     callbacks: list[Callback] = [Progress()] * progress
     if folder is not None:
         described = {"rounds": rounds, "replicas": comparison.replicas, "precision": precision}
-        saving = Checkpoints(
-            folder, config.checkpoint_seconds, {"config": {"script": described}}, saved and saved.checkpoint
-        )
+        saving = Checkpoints(folder, config.checkpoint_seconds, {"config": {"script": described}}, restore)
         callbacks += [Board(folder / outputs.TENSORBOARD), saving]
     with _quiet():
         _trainer(config, callbacks).fit(comparison)

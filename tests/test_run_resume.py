@@ -1,0 +1,179 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from running import curves, run, scalars, summary, write_config
+
+from torchbandit.checkpoints import load_checkpoint
+from torchbandit.simulation import Rollout
+from torchbandit.training import online
+from torchbandit.training.config import read_yaml
+from torchbandit.training.experiment import Experiment
+
+
+def module(name, **settings):
+    return {"class_path": name, "init_args": settings}
+
+
+DRIFT = module("RandomWalk", variance=0.01)
+LESSONS = {"steps": 1, "interval": 8, "window": 4, "buffer_size": 12}
+NETWORK = module("torchbandit.MLP", out_features=1, hidden=[4], dropout=0.2)
+FILTERS = {
+    "laplace": module("LaplaceFilter", dynamics=DRIFT),
+    "moment": module("MomentFilter", dynamics=module("Discount", rate=0.01)),
+    "adaptive": "AdaptiveFilter",
+    "particles": module("ParticleFilter", num_particles=16, dynamics=DRIFT),
+    "unknown": module("ParticleFilter", num_particles=16, dynamics="UnknownLinearDynamics"),
+}
+EVERY_KIND = {name: {"filter": spec} for name, spec in FILTERS.items()}
+EVERY_KIND |= {f"{name}-net": {**agent, "encoder": NETWORK, "learner": LESSONS} for name, agent in EVERY_KIND.items()}
+EVERY_KIND |= {"mlp": {"encoder": "mlp", "learner": LESSONS}}
+
+# Lightning starts the second process on this same script.
+TWO_PROCESSES = """
+import torch
+from torchbandit.cli import main
+
+for words in "c.yaml --out whole", "c.yaml --out broken --rounds 11", "--resume broken --rounds 20":
+    main(["run", *words.split()])
+    torch.distributed.barrier()
+"""
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+def states(folder):
+    """Return each process's tensors, with the curves' own among them."""
+    return [
+        {f"{key}/{name}": x for key, value in shard.items() for name, x in as_dict(value).items()}
+        for shard in load_checkpoint(Path(folder, "checkpoint.pt"))["shards"]
+    ]
+
+
+def as_dict(value):
+    return value if isinstance(value, dict) else {"": value}
+
+
+def assert_same_run(first, second):
+    torch.testing.assert_close(states(first), states(second), rtol=0, atol=0, equal_nan=True)
+    assert Path(first, "curves.csv").read_bytes() == Path(second, "curves.csv").read_bytes()
+    assert summary(first) == summary(second)
+
+
+def test_every_filter_resumes_exactly_from_the_middle_of_a_step(monkeypatch, capsys):
+    monkeypatch.setattr(online, "_MOST_ROUNDS_A_STEP", 7)
+    config = write_config("c.yaml", rounds=26, delay=2, checkpoint_seconds=0, agents=EVERY_KIND)
+    run(config, "--out", "whole")
+
+    def interrupt(rollout, rounds, play=Rollout.forward):
+        result = play(rollout, rounds)
+        if rollout.agent.encoder is not None and rollout.env.round > 14:
+            raise KeyboardInterrupt
+        return result
+
+    with monkeypatch.context() as patched, pytest.raises(SystemExit) as stop:
+        patched.setattr(Rollout, "forward", interrupt)
+        run(config, "--out", "broken")
+    assert stop.value.code == 130 and "--resume broken" in capsys.readouterr().err
+    assert states("broken")[0]["players.0.rollout.env.round/"] == 14
+    run("--resume", "broken")
+    assert_same_run("whole", "broken")
+    assert all(scalars("whole", name) == scalars("broken", name) for name in EVERY_KIND)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals")
+def test_resume_after_ctrl_c_and_then_kill():
+    agents = {"a": {"filter": "MomentFilter"}}
+    config, checkpoint = (
+        write_config("c.yaml", rounds=2100, checkpoint_seconds=0, agents=agents),
+        Path("b/checkpoint.pt"),
+    )
+    run(config, "--out", "whole")
+
+    def saved():
+        return checkpoint.exists() and checkpoint.stat().st_size
+
+    for words, how, status in ([config, "--out", "b"], signal.SIGINT, 130), (["--resume", "b"], signal.SIGKILL, -9):
+        before = saved()
+        with subprocess.Popen(
+            [sys.executable, "-m", "torchbandit", "run", *words],
+            stderr=subprocess.PIPE,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # Background jobs inherit "ignore".
+        ) as process:
+            while saved() == before and process.poll() is None:
+                time.sleep(0.005)
+            process.send_signal(how)
+            assert b"Traceback" not in process.communicate()[1] and process.returncode == status
+    assert not Path("b/summary.json").exists()
+    run("--resume", "b")
+    assert_same_run("whole", "b")
+    assert scalars("whole", "a") == scalars("b", "a")
+    assert not list(Path("b").glob(".saving-*"))
+
+
+def test_a_run_stopped_before_its_first_checkpoint_starts_again():
+    run(write_config("c.yaml"), "--out", "a")
+    first, points = summary("a"), scalars("a", "a")
+    for name in "checkpoint.pt", "summary.json":
+        Path("a", name).unlink()
+    run("--resume", "a")
+    assert summary("a") == first and scalars("a", "a") == points
+
+
+def test_what_cannot_be_resumed_is_refused(capsys):
+    Path("t.csv").write_text("x,y\n1.5,a\n2.5,b\n0.5,a\n")
+    run("--data", "t.csv", "--label", "y", "--out", "a")
+    run("--data", "t.csv", "--label", "y", "--out", "a", "--resume", "a")
+    whole = Path("a/checkpoint.pt").read_bytes()
+
+    def refused(cause, *words):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            run("--resume", *words)
+        assert stop.value.code == 1 and cause in capsys.readouterr().err
+
+    refused("no run to resume", "elsewhere")
+    refused("can't change seed", "a", "--seed", 1)
+    refused("give only --resume and --rounds", "a", "--out", "b")
+    refused("already played 3", "a", "--rounds", 2)
+    Path("t.csv").write_text("x,y\n1.5,a\n2.5,b\n0.5,b\n")
+    refused("has changed", "a")
+    assert Path("a/checkpoint.pt").read_bytes() == whole
+    Path("a/checkpoint.pt").write_bytes(whole[: len(whole) // 2])
+    refused("damaged", "a")
+
+
+def test_two_processes_shard_pool_average_and_resume():
+    shared = {"filter": "MomentFilter", "encoder": NETWORK, "shared_encoder": True, "learner": LESSONS}
+    agents = {"particles": EVERY_KIND["particles"], "shared": shared, "own": EVERY_KIND["mlp"]}
+    config = write_config("c.yaml", rounds=20, replicas=4, devices=2, agents=agents)
+    Path("script.py").write_text(TWO_PROCESSES)
+    subprocess.run([sys.executable, "script.py"], check=True, env={**os.environ, "MASTER_ADDR": "127.0.0.1"})
+    assert_same_run("whole", "broken")
+
+    # Each process ends just where its share would have on its own, so none was overwritten.
+    experiment, saved, regrets = Experiment(read_yaml(config)), states("whole"), []
+    for rank, state in enumerate(saved):
+        shard = experiment.shard(rank, torch.device("cpu"))
+        regrets.append(Rollout(shard.agents["particles"], shard.env)(20).regret.double().sum(0))
+        alone = shard.agents["particles"].filter.state_cloud
+        torch.testing.assert_close(state["players.0.rollout.agent.filter.state_cloud/"], alone)
+    pooled, totals = torch.cat(regrets), summary("whole")["agents"]["particles"]
+    assert len(pooled.unique()) == 4 and summary("whole")["replicas"] == 4
+    assert (totals["regret"], totals["regret_se"]) == pytest.approx((pooled.mean().item(), pooled.std().item() / 2))
+    assert curves("whole").filter(like="share_").sum(axis=1).to_numpy() == pytest.approx(1)
+
+    weight = "rollout.agent.encoder.layers.0.weight/"
+    assert torch.equal(*(state[f"players.1.{weight}"] for state in saved))
+    assert not torch.equal(saved[0][f"players.1.{weight}"], shard.agents["shared"].encoder.layers[0].weight)
+    for key in "env.key", "agent.key", "agent.encoder.stacked.layers.0.weight":
+        assert not torch.equal(*(state[f"players.2.rollout.{key}/"] for state in saved))
