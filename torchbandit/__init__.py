@@ -21,11 +21,14 @@ if TYPE_CHECKING:
     from torchbandit.functional import resampling as resampling
     from torchbandit.functional.noise import Noise as Noise
     from torchbandit.learning import *  # noqa: F403
+    from torchbandit.learning.posterior import infer_settings as infer_settings
+    from torchbandit.learning.posterior import settings_model as settings_model
     from torchbandit.likelihoods import *  # noqa: F403
     from torchbandit.policies import *  # noqa: F403
     from torchbandit.simulation import Result as Result
     from torchbandit.simulation import Rollout as Rollout
     from torchbandit.simulation import simulate as simulate
+    from torchbandit.training.offline import train_offline as train_offline
     from torchbandit.training.online import Comparison as Comparison
     from torchbandit.training.running import compare as compare
 
@@ -37,10 +40,12 @@ _NAMES = {
     "filters": "AdaptiveFilter Filter LaplaceFilter MomentFilter ParticleFilter Posterior",
     "functional.noise": "Noise",
     "encoders": "MLP PerReplica",
-    "learning": "OnlineLearner neural_agent",
+    "learning": "OnlineLearner fit neural_agent",
+    "learning.posterior": "infer_settings settings_model",
     "likelihoods": "Likelihood Logistic Normal Probit Softmax",
     "policies": "BayesUCB EpsilonGreedy Policy ThompsonSampling UCB1 Uniform",
     "simulation": "Result Rollout simulate",
+    "training.offline": "train_offline",
     "training.online": "Comparison",
     "training.running": "compare",
 }

@@ -27,10 +27,13 @@ class Rows(NamedTuple):
     def take(self, rows: slice) -> "Rows":
         return Rows(*(None if x is None else x[rows] for x in self))  # type: ignore[arg-type]
 
-    def window(self, first: Tensor, length: int) -> "Rows":
-        """Return `length` consecutive rounds, from each replica's own `first [*batch]`."""
-        replica = torch.arange(first.numel(), device=first.device)
-        rows = first.flatten() + torch.arange(length, device=first.device).unsqueeze(1)
+    def random_window(self, length: int) -> "Rows":
+        """Return up to `length` consecutive rounds. Each replica's place is drawn from torch's own generator."""
+        total, device = len(self.reward), self.reward.device
+        length, replica = min(length, total), torch.arange(self.reward[0].numel(), device=device)
+        # A window may overhang either end and is then pulled in, so the newest rounds get their full share.
+        first = torch.randint(1 - length, total, replica.shape, device=device).clamp(0, total - length)
+        rows = first + torch.arange(length, device=device).unsqueeze(1)
 
         def cut(x: Tensor) -> Tensor:
             return x.reshape(len(x), len(replica), -1)[rows, replica].view(length, *x.shape[1:])

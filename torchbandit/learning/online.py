@@ -1,7 +1,6 @@
 """Train an agent's encoder while it acts, at a bounded cost for each round."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,19 +20,20 @@ _FIRST_INTERVAL = 16
 _GROWTH = 16  # While the log is short, learn again each time it has grown by one part in this many.
 
 
-@contextmanager
-def training_mode(module: nn.Module) -> Iterator[None]:
-    """Turn on gradients, dropout and batch statistics for a block. Frozen parts keep the mode that they are in."""
-    modes = {part: part.training for part in module.modules()}
-    for part in modes:
-        if any(x.requires_grad for x in part.parameters()):
-            part.training = True
-    try:
-        with torch.enable_grad():
-            yield
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
+def trained_parameters(agent: Agent) -> dict[str, nn.Parameter]:
+    """Return the agent's parameters that require a gradient, by name. There must be some."""
+    checks.check_instance("agent", agent, Agent)
+    trained = {name: x for name, x in agent.named_parameters() if x.requires_grad}
+    if not trained:
+        raise ValueError("the agent has nothing to learn: give it an encoder with parameters, or learnable settings")
+    return trained
+
+
+def check_rates(learning_rate: float, weight_decay: float) -> None:
+    if not 0 < learning_rate < torch.inf:
+        raise ValueError(f"learning_rate must be positive and finite, got {learning_rate}")
+    if not 0 <= weight_decay * learning_rate < 1:
+        raise ValueError(f"weight_decay must be at least 0 and below 1 / learning_rate, got {weight_decay}")
 
 
 class OnlineLearner(Snapshotting):
@@ -73,32 +73,21 @@ class OnlineLearner(Snapshotting):
         seed: int | None = None,
     ) -> None:
         super().__init__()
-        checks.check_instance("agent", agent, Agent)
+        trained = trained_parameters(agent)
+        check_rates(learning_rate, weight_decay)
         self.agent: Agent
         vars(self)["agent"] = agent  # Not a submodule, so it is neither saved twice nor moved.
-        if not self.trained():
-            raise ValueError(
-                "the agent has nothing to learn: give it an encoder with parameters, or learnable settings"
-            )
-        if not (learning_rate > 0 and weight_decay >= 0):
-            raise ValueError(
-                f"learning_rate must be positive and weight_decay not negative, got {learning_rate} and {weight_decay}"
-            )
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
         self.interval, self.steps = checks.check_count("interval", interval), checks.check_count("steps", steps)
         self.window, self.delay = checks.check_count("window", window, 2), checks.check_count("delay", delay, 0)
-        device = agent.key.device
+        self.trained_names, device = list(trained), agent.key.device
         self.history = History(checks.check_count("buffer_size", buffer_size, 2) + delay, device)
         counters = {"key": derive_seed(seed, "learner"), "due": min(_FIRST_INTERVAL, interval) + delay}
         for name, value in {**counters, "steps_taken": 0, "arms_seen": 0}.items():
             self.register_buffer(name, torch.tensor(value, device=device))
         # Adam's moments are buffers, so they follow `.to()`, which a `torch.optim.Optimizer`'s state would not.
-        for index, parameter in enumerate(self.trained().values()):
+        for index, parameter in enumerate(trained.values()):
             self.register_buffer(f"moments_{index}", parameter.new_zeros(2, *parameter.shape))
-
-    def trained(self) -> dict[str, nn.Parameter]:
-        """Return the parameters that `learn` moves, by their names in the agent."""
-        return {name: x for name, x in self.agent.named_parameters() if x.requires_grad}
 
     def rounds_until_due(self) -> int:
         """Return how many more rounds to observe before the next `learn`. It is 0 when that is due."""
@@ -140,14 +129,8 @@ class OnlineLearner(Snapshotting):
         self._check_arms()
         now = agent.filter.live_state.clock.clone()
         rows = self.history.rows(now, without_last=self.delay)
-        length, losses = min(self.window, len(rows.reward)), []
-        with seeded(derive_seed(int(self.key), int(self.steps_taken)), now.device), training_mode(agent):
-            for _ in range(self.steps):
-                # Windows may overhang either end and are then pulled in, so the newest rounds get their full share.
-                first = torch.randint(-length // 2, len(rows.reward) - length // 2, now.shape, device=now.device)
-                losses.append(
-                    self._step(rows.window(first.clamp(0, len(rows.reward) - length), length), average_gradients)
-                )
+        with seeded(derive_seed(int(self.key), int(self.steps_taken)), now.device), torch.enable_grad():
+            losses = [self._step(rows.random_window(self.window), average_gradients) for _ in range(self.steps)]
         agent.filter.store(refilter(agent, rows)[1]._replace(clock=now))
         self.due.copy_(self.history.count + min(max(arrived // _GROWTH, _FIRST_INTERVAL), self.interval))
         return torch.stack(losses).mean(0)
@@ -172,7 +155,7 @@ class OnlineLearner(Snapshotting):
             raise ValueError("the agent's arms were renumbered: call learner.renumber(agent.compact())")
 
     def _step(self, rows: Rows, average_gradients: Callable[[list[nn.Parameter]], None] | None) -> Tensor:
-        trained = self.trained()
+        trained = {name: self.agent.get_parameter(name) for name in self.trained_names}
         parameters = list(trained.values())
         torch.clear_autocast_cache()  # It may hold copies of the weights that were cast with gradients off.
         loss = self.loss(self.agent.encode(rows.context), rows).mean(0)
