@@ -118,3 +118,7 @@ def test_open_bandit_sample():
     )
     assert (len(log.actions), len(log.arms), log.rewards.sum()) == (10000, 80, 42)
     assert log.encoding.dropped == {"Unnamed: 0": "row number", "timestamp": "timestamp"}
+
+
+def test_a_no_break_space_does_not_make_a_new_action(load):
+    assert load("item,click,p\nred hat,1,0.5\nred\u00a0hat,0,0.5\n").arms == ["red hat"]

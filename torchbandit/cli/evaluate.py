@@ -2,6 +2,8 @@
 
 import argparse
 
+_ROWS_TO_COMPILE = 25_000  # Arms learn side by side, so the commonest action's rows decide whether compiling pays.
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("log", metavar="LOG", help="a CSV or Parquet file with one decision in each row")
@@ -51,6 +53,8 @@ def main(args: argparse.Namespace) -> None:
     outputs.write_config(folder, vars(args) | {"features": log.encoding.columns, "out": str(folder)})
     print(log_report.describe_log(log), flush=True)
 
+    if log.actions.bincount().max() >= _ROWS_TO_COMPILE:
+        agent.compile()
     report = evaluate(agent, log, in_place=True, block_size=args.block_size, seed=args.seed, progress=True)
     agents = {"default": report.agent, "uniform": report.uniform, "logged": report.logged}
     LiveAgent.from_log(agent, log).save(folder / outputs.CHECKPOINT)

@@ -21,9 +21,9 @@ _SPELLINGS = {
 
 
 def as_text(cell: object) -> str:
-    """A cell without its surrounding spaces, with accents in one Unicode form; "" if it is empty."""
+    """A cell without its surrounding spaces, with spaces and accents in one Unicode form; "" if it is empty."""
     if isinstance(cell, str):
-        return unicodedata.normalize("NFC", cell.strip())
+        return unicodedata.normalize("NFC", cell.strip().replace("\N{NO-BREAK SPACE}", " "))
     if cell is None or cell is pd.NA or cell != cell:
         return ""
     return str(cell)

@@ -33,7 +33,7 @@ def ips(weight: Any, reward: Any, *, reward_range: Range | None = None, level: f
 
 
 def snips(weight: Any, reward: Any, *, reward_range: Range | None = None, level: float = 0.95) -> Estimate:
-    """Self-normalised IPS: `Σ weight · reward / Σ weight`. Its bias is of order `1 / N`, and its variance often less."""
+    """Self-normalised IPS: `Σ weight · reward / Σ weight`. It trades a bias of order `1 / N` for variance."""
     reward, weight = observed_rows(reward, weight=weight)
     bounds = reward_bounds(reward, reward_range)
     curve = weighted_mean(weight, reward, bounds, level).widened(ignorance(weight, bounds, level))
@@ -77,7 +77,7 @@ def reward_bounds(reward: Tensor, reward_range: Range | None) -> Range:
     """Check `reward_range`, or find its default."""
     if reward_range is not None:
         low, high = reward_range
-        if not -math.inf < low < high < math.inf:
+        if not -math.inf < low <= high < math.inf:
             raise ValueError(f"reward_range must be two finite numbers, the lower first, got {reward_range}")
         checks.check_values("reward", reward, ~((reward < low) | (reward > high)), f"from {low} to {high}")
         return low, high

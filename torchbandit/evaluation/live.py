@@ -63,7 +63,7 @@ class LiveAgent:
         return [name for name, kept in zip(self._names, self.agent.available.tolist(), strict=True) if kept]
 
     def select(self, rows: Rows, arms: Iterable[Any] | None = None, *, time: Any = None) -> Any:
-        """Move the clock on to the latest `time`, and return a `Choice` for each row, among `arms` if they are given."""
+        """Move the clock on to the latest `time`, and return a `Choice` for each row, among `arms` if given."""
         context, mask, times = self._contexts(rows), self._mask(arms), self._times(rows, time)
         if self.clock is not None and times is not None and times.max() > self.clock.now:
             self.agent.advance(self.clock.steps(times.max(keepdims=True))[0])
@@ -186,8 +186,8 @@ def _structure(agent: Agent) -> list[str]:
     """Describe what a `state_dict` leaves out: each part's class, and its settings that aren't tensors."""
     words = []
     for part in agent.modules():
-        settings = {name: value for name, value in vars(part).items() if isinstance(value, bool | float | str)}
-        unsaved = (f"{name}={settings[name]}" for name in sorted(settings.keys() - {"training", "validate_args"}))
+        names = sorted(name for name in vars(part).keys() - {"training", "validate_args"} if not name.startswith("_"))
+        unsaved = (f"{name}={vars(part)[name]}" for name in names if isinstance(vars(part)[name], bool | float | str))
         words += [type(part).__name__, *unsaved]
     return words
 

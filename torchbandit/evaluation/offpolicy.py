@@ -9,17 +9,18 @@ from tqdm import tqdm
 
 from torchbandit import checks
 from torchbandit.agent import Agent
+from torchbandit.compiling import Runner
 from torchbandit.data import Log
+from torchbandit.evaluation import replay
 from torchbandit.evaluation.decisions import Decisions, checked_decisions
 from torchbandit.evaluation.estimators import Range, observed_rows, reward_bounds
 from torchbandit.evaluation.intervals import check_level
 from torchbandit.evaluation.results import Evaluation, Report, Scored
-from torchbandit.functional.noise import Noise
+from torchbandit.functional.noise import Noise, derive_seed
 
 _FIRST_BLOCK = 8
 _BLOCK_GROWTH = 10  # Later blocks are a tenth as long as what came before them.
 _VALUES_AT_ONCE = 1 << 22
-_REPLAY_ROWS = 100
 
 
 @torch.no_grad()
@@ -59,9 +60,10 @@ def evaluate(
     bounds = reward_bounds(payoffs, reward_range)
     observed = ~rows.rewards.isnan()
 
-    noise = Noise.seeded(seed, device=payoffs.device)
-    replay_weight = _thin(rows.propensities, observed, agent.filter.num_arms, noise)
+    noise = Noise.seeded(derive_seed(seed, "replay"), device=payoffs.device)
+    replay_weight = replay.thin(rows.propensities, observed, agent.filter.num_arms, noise)
     replayer, learner = copy.deepcopy(agent), agent if in_place else copy.deepcopy(agent)
+    replayer._run = Runner()  # Compiled, its `select` would need a new graph for each number of requests.
     decider = learner if learn else copy.deepcopy(agent)
     scores, matched = rows.propensities.new_empty(5, len(observed)), torch.zeros_like(observed)
     at_once = max(1, _VALUES_AT_ONCE // (agent.filter.live_state.loc.numel() + agent.filter.num_arms))
@@ -70,11 +72,11 @@ def evaluate(
             for first in range(start, stop, at_once):
                 part = slice(first, min(first + at_once, stop))
                 scores[:, part] = _score(decider, learner, rows.take(part), samples)
-                matched[part] = _matches(replayer, rows.take(part), replay_weight[part] > 0)
+                matched[part] = replay.matches(replayer, rows.take(part), replay_weight[part] > 0)
             block = rows.take(slice(start, stop))
             learner.update(block.contexts, block.actions, block.rewards, block.dt, arm_features=block.arm_features)
             if learn:
-                _learn_kept(replayer, block, matched[start:stop])
+                replay.learn_kept(replayer, block, matched[start:stop])
             bar.update(stop - start)
 
     chance, even_chance, expected, even_expected, predicted = scores[:, observed]
@@ -126,32 +128,3 @@ def _calibration(predicted: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
     )
     slope = ((xy - x * y) / (xx - x * x)).nan_to_num(0.0).clamp(0, 1)
     return y - slope * x, slope
-
-
-def _thin(propensities: Tensor, observed: Tensor, num_arms: int, noise: Noise) -> Tensor:
-    """Reject rows until every action is as likely as the logger's rarest. Return replay's weights `[N]`, 0 if rejected.
-
-    If that would leave replay under `_REPLAY_ROWS` rows, the target is higher, and rarer actions make up for it in
-    weight. The estimate is then still fair, but the agent hears less about those actions than it would have.
-    """
-    target = max(float(propensities.min()), min(_REPLAY_ROWS / int(observed.sum()), 1 / num_arms))
-    ratio = target / propensities
-    return ratio.clamp(min=1) * (observed & (noise.uniform(ratio.shape) < ratio))
-
-
-def _matches(agent: Agent, rows: Decisions, asked: Tensor) -> Tensor:
-    """Say where `[R]` the agent, among the rows it is asked about, chooses the logged action."""
-    if not asked.any():
-        return asked
-    rows = rows.take(asked)
-    chosen = agent.select(rows.contexts, rows.masks, arm_features=rows.arm_features)
-    return asked.masked_scatter(asked, chosen == rows.actions)
-
-
-def _learn_kept(agent: Agent, rows: Decisions, kept: Tensor) -> None:
-    """Learn from the `kept` rows. The others only let their time pass, and don't count as plays."""
-    gaps = rows.dt.new_zeros(int(kept.sum()) + 1).index_add(0, kept.cumsum(0), rows.dt)
-    agent.advance(gaps[0])
-    if len(gaps) > 1:
-        rows = rows.take(kept)
-        agent.update(rows.contexts, rows.actions, rows.rewards, gaps[1:], arm_features=rows.arm_features)

@@ -27,7 +27,7 @@ def describe_log(log: Log) -> str:
         f"Columns dropped: {', '.join(dropped) or 'none'}",
     ]
     if missing:
-        lines.append(f"{missing:,} rows have no reward and are left out. If that means no click, write 0 in them.")
+        lines.append(f"Rows with no reward, which are left out: {missing:,}. If that means no click, write 0 there.")
     return "\n".join(_wrap(line if line.isprintable() else repr(line)) for line in lines)
 
 

@@ -1,0 +1,46 @@
+"""The time and memory of `torchbandit evaluate`, from a CSV file to its results, at 10 arms and 10 features."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from jsonargparse import auto_cli
+
+ARMS, COLUMNS = 10, 9  # The constant is the tenth feature.
+ROLES = ["--action", "item", "--reward", "click", "--propensity", "propensity", "--time", "when"]
+
+
+def write_log(path: Path, rows: int) -> None:
+    random = np.random.default_rng(0)
+    weights, features = 0.3 * random.normal(size=(ARMS, COLUMNS)), random.normal(size=(rows, COLUMNS))
+    logger = np.linspace(1, 3, ARMS) / (2 * ARMS)
+    item = random.choice(ARMS, rows, p=logger)
+    click = random.logistic(size=rows) < (features * weights[item]).sum(1) - 2
+    when = pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(rows), "s")
+    frame = pd.DataFrame(features.round(4)).add_prefix("x")
+    frame.assign(when=when, item=item, click=click.astype(int), propensity=logger[item]).to_csv(path, index=False)
+
+
+def main(sizes: tuple[int, ...] = (250_000, 1_000_000), quick: bool = False) -> None:
+    """Run the command once for each number of rows, in a process of its own with an empty compile cache."""
+    for rows in (200,) if quick else sizes:
+        with tempfile.TemporaryDirectory() as folder:
+            write_log(Path(folder, "log.csv"), rows)
+            command = [sys.executable, "-c", "from torchbandit.cli import main; main()", "evaluate"]
+            command += [f"{folder}/log.csv", *ROLES, "--out", f"{folder}/out"]
+            start, environment = time.perf_counter(), os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache"}
+            with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
+                _, status, usage = os.wait4(process.pid, 0)
+            if status:
+                raise SystemExit("torchbandit evaluate failed")
+            wall, cpu, peak = time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e6
+            print(f"{rows:,} rows: {wall:.0f} s, {cpu:.0f} s of CPU, {peak:.2f} GB at most", flush=True)
+
+
+if __name__ == "__main__":
+    auto_cli(main)

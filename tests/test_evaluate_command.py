@@ -1,0 +1,157 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import torchbandit as tb
+from experiments import log_speed
+from torchbandit.cli import main
+
+ROLES = ["--action", "item", "--reward", "click", "--propensity", "p"]
+OPEN_BANDIT = Path(__file__).parents[1] / "../shared/data/obd"
+
+
+def clicks(rows=40):
+    """Young visitors click on "=Café", and old ones on "007"."""
+    random = np.random.default_rng(0)
+    age, item = random.uniform(20, 60, rows).round(1), random.choice(3, rows, p=[0.5, 0.25, 0.25])
+    columns = {
+        "user_id": random.integers(10**6, size=rows),
+        "when": pd.Timestamp("2024-05-10 09:00") + pd.to_timedelta(7 * np.arange(rows), "h"),
+        "age": age,
+        "device": random.choice(["phone", "téléviseur"], rows),
+        "item": np.array(["../hat", "=Café", "007"])[item],
+        "click": (random.random(rows) < np.where(item == 1 + (age > 40), 0.8, 0.1)).astype(int),
+        "p": np.array([0.5, 0.25, 0.25])[item],
+    }
+    return pd.DataFrame(columns)
+
+
+@pytest.fixture
+def evaluate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    def evaluate(table, *options, out="out"):
+        Path("log.csv").write_bytes((table if isinstance(table, str) else table.to_csv(index=False)).encode())
+        main(["evaluate", "log.csv", *ROLES, *options, "--out", out])
+        return json.loads(Path(out, "summary.json").read_text(), parse_constant=refuse)
+
+    return evaluate
+
+
+def test_from_a_log_to_a_warm_agent(evaluate, capsys):
+    table = clicks(1200)
+    summary, printed = evaluate(table, "--time", "when"), capsys.readouterr().out
+    assert list(summary) == ["rows", "agents"] and summary["rows"] == 1200
+    for found in summary["agents"].values():
+        assert list(found) == ["ess", "ips", "snips", "dr", "replay"]
+        assert all(each["low"] < each["value"] < each["high"] for each in list(found.values())[1:])
+    default, uniform = summary["agents"]["default"]["dr"], summary["agents"]["uniform"]["ips"]
+    assert uniform["value"] == pytest.approx((table.click / table.p).mean() / 3)
+    assert uniform["low"] < 1 / 3 < uniform["high"] < 0.6 < default["low"] < 0.8
+    assert "Columns used: age, device\nColumns dropped: user_id (id)" in printed
+    assert "default earns more than logged" in printed
+
+    lost = pd.read_csv("out/curves.csv").groupby("agent").regret_vs_logged.last()["default"]
+    assert lost == pytest.approx(table.click.sum() - 1200 * default["value"])
+    last = EventAccumulator("out/tensorboard/default").Reload().Scalars("regret_vs_logged")[-1]
+    assert (last.step, last.value) == (1200, pytest.approx(lost))
+    assert Path("out/regret.png").read_bytes().startswith(b"\x89PNG")
+    assert yaml.safe_load(Path("out/config.yaml").read_text())["features"] == ["age", "device"]
+
+    live = tb.load_agent("out")
+    assert [live.select({"age": age, "device": "phone"}).arm for age in (23, 57)] == ["=Café", "007"]
+    with pytest.raises(SystemExit):
+        evaluate(clicks())
+    assert json.loads(Path("out/summary.json").read_text()) == summary
+
+
+def test_a_log_that_shows_nothing_says_so(evaluate, capsys):
+    table = clicks(100).assign(click=[1, None, *[0] * 98])
+    assert evaluate(table, "--features")["rows"] == 100
+    printed = capsys.readouterr().out
+    assert printed.count("This log cannot tell") == 3 and "Columns used: none" in printed
+    assert "Rows with no reward, which are left out: 1." in printed
+
+
+def test_a_logger_that_never_explores_draws_a_warning(evaluate, capsys):
+    uniform = evaluate(clicks(300).assign(p=1))["agents"]["uniform"]
+    assert "at least 67% of uniform's choices" in capsys.readouterr().out and uniform["dr"]["high"] > 0.7
+
+
+@pytest.mark.parametrize(
+    ("rows", "change", "options"),
+    [
+        (2, {}, []),
+        (20, {"item": "hat", "p": 1}, []),
+        (20, {"click": 0}, []),
+        (20, {"click": 2.5}, ["--reward-stddev", "1"]),
+        (20, {"p": [1e-200, *[0.5] * 19]}, []),
+    ],
+)
+def test_degenerate_logs_give_valid_results(evaluate, rows, change, options):
+    table = clicks(rows).assign(**change)
+    agents = evaluate(table, *options)["agents"]
+    assert agents["logged"]["ips"]["value"] == pytest.approx(table.click.mean())
+    assert all(found["dr"]["low"] <= found["dr"]["high"] for found in agents.values())
+
+
+def test_real_rewards_in_any_unit(evaluate):
+    table = clicks(200).assign(click=lambda frame: frame.click + frame.age / 50)
+    euros = evaluate(table, "--reward-stddev", "0.4")["agents"]["default"]
+    cents = evaluate(table.assign(click=100 * table.click), "--reward-stddev", "40", out="cents")["agents"]["default"]
+    assert cents["dr"] == pytest.approx({key: 100 * value for key, value in euros["dr"].items()}, rel=1e-4)
+    assert euros["dr"]["value"] > table.click.mean() + 0.2
+
+
+def test_a_spreadsheets_export_gives_the_clean_result(evaluate):
+    table = clicks()
+    messy = table.rename(columns=lambda name: f" {name.upper()} ").to_csv(
+        index=False, sep=";", decimal=",", date_format="%d.%m.%Y %H:%M", lineterminator="\r\n\r\n"
+    )
+    assert evaluate(f"\ufeffClicks in May\r\n{messy}", "--time", "when", out="a") == evaluate(table, "--time", "when")
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ({"p": 0}, [], "column 'p', row 7: '0.0' is not a propensity in (0, 1]"),
+        ({"p": 1.5}, [], "column 'p', row 7: '1.5' is not a propensity"),
+        ({"click": 2}, [], "column 'click', row 7: '2' is not a reward of 0 or 1; correct it, or allow real-valued"),
+        ({"click": 0.5}, [], "--reward-stddev"),
+        ({"age": "#DIV/0!"}, [], "column 'age', row 7"),
+        ({}, ["--time", "day"], "the time column 'day' is missing"),
+        ({}, ["--features", "click"], "column 'click' is the reward"),
+        ({}, ["--block-size", "0"], "--block-size must be at least 1"),
+        ({}, ["--reward-stddev", "0"], "reward_stddev must be a positive number"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_leaves_nothing(evaluate, capsys, change, options, message):
+    table = clicks().astype(object)
+    for column, value in change.items():
+        table.loc[5, column] = value
+    with pytest.raises(SystemExit) as stopped:
+        evaluate(table, *options)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert stopped.value.code == 1 and message in line and not Path("out").exists()
+
+
+def test_the_speed_experiment_runs(capsys):
+    log_speed.main(quick=True)
+    assert capsys.readouterr().out.startswith("200 rows")
+
+
+@pytest.mark.skipif(not OPEN_BANDIT.exists(), reason="needs the Open Bandit sample")
+def test_estimates_agree_with_the_open_bandit_pipeline():
+    pytest.importorskip("obp")
+    from experiments import log_obp
+
+    for name, ours, theirs in log_obp.compare(OPEN_BANDIT / "random/men/men.csv.gz", 1000):
+        assert ours == pytest.approx(theirs, abs=1e-12), name
