@@ -1,6 +1,6 @@
 # Scenario F of Urteaga and Wiggins: three arms, whose rewards are categories that pay 0, 1 or 2.
 rounds: 1500
-replicas: 16
+replicas: 8
 
 env:
   class_path: DriftingBandit

@@ -10,7 +10,7 @@ from running import ROOT, curves, scalars, summary
 
 import torchbandit as tb
 from torchbandit import compiling
-from torchbandit.training import online
+from torchbandit.training import board, online
 from torchbandit.training.baselines import label_baselines
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -41,7 +41,7 @@ def short_steps(monkeypatch):
 
 
 def test_curves_files_and_tensorboard_match_simulate(tmp_path, monkeypatch):
-    monkeypatch.setattr("torchbandit.training.board._POINTS", 8)
+    monkeypatch.setattr(board, "_POINTS", 8)
 
     def particles():
         return agent(tb.ParticleFilter, num_particles=32, seed=2)
@@ -74,17 +74,19 @@ def test_curves_files_and_tensorboard_match_simulate(tmp_path, monkeypatch):
     for tag, values in {
         "regret/cumulative": total.mean(1)[rounds - 1],
         "regret/average": total.mean(1)[rounds - 1] / rounds,
-        "regret_bands/cumulative_high": (total.mean(1) + 1.96 * error)[rounds - 1],
-        "regret_bands/average_low": (total.mean(1) - 1.96 * error)[rounds - 1] / rounds,
+        "regret_bands/cumulative_high": (total.mean(1) + 2 * error)[rounds - 1],
+        "regret_bands/average_low": (total.mean(1) - 2 * error)[rounds - 1] / rounds,
         "reward/ratio": expected["reward_ratio"][rounds - 1],
-        "belief/log_evidence": expected["log_evidence"][rounds - 1],
-        "belief/log_loss": [x.mean() for x in np.split(expected["log_loss"], rounds[:-1])],
-        "belief/spread": [x.mean() for x in np.split(expected["spread"], rounds[:-1])],
-        "belief/effective_sample_size": [x.mean() for x in np.split(expected["ess"], rounds[:-1])],
+        "uncertainty/log_evidence": expected["log_evidence"][rounds - 1],
+        "uncertainty/log_loss": [x.mean() for x in np.split(expected["log_loss"], rounds[:-1])],
+        "uncertainty/spread": [x.mean() for x in np.split(expected["spread"], rounds[:-1])],
+        "uncertainty/effective_sample_size": [x.mean() for x in np.split(expected["ess"], rounds[:-1])],
         "share/2": [x.mean() for x in np.split(expected["share_2"], rounds[:-1])],
     }.items():
         np.testing.assert_allclose(points[tag], np.c_[rounds, values], rtol=1e-5, atol=1e-6, err_msg=tag)
-    assert "belief/effective_sample_size" not in scalars(tmp_path, "other")
+    assert "uncertainty/effective_sample_size" not in scalars(tmp_path, "other")
+    banded = [tag for charts in board._LAYOUT.values() for _, tags in charts.values() for tag in tags]
+    assert len(banded) == 6 and set(banded) <= set(points)  # TensorBoard takes these as exact names.
 
 
 def test_agents_face_the_same_draws_and_nothing_else_changes():

@@ -12,15 +12,16 @@ from torch.utils.tensorboard import SummaryWriter
 
 from torchbandit.training.outputs import safe_name
 
-BAND = 1.96  # Standard errors on each side of a mean: a 95% interval.
+BAND = 2  # Standard errors on each side of a mean.
 _POINTS = 250
+# TensorBoard sorts by tag, so these names put regret at the top of the page.
 _AT_THE_ROUND = {"cumulative_reward": "reward/cumulative", "reward_ratio": "reward/ratio"}
-_AT_THE_ROUND |= {"log_evidence": "belief/log_evidence"}
-_SINCE_LAST_POINT = {"regret": "regret/recent", "reward": "reward/recent", "log_loss": "belief/log_loss"}
-_SINCE_LAST_POINT |= {"spread": "belief/spread", "ess": "belief/effective_sample_size"}
+_AT_THE_ROUND |= {"log_evidence": "uncertainty/log_evidence"}
+_SINCE_LAST_POINT = {"regret": "regret/recent", "reward": "reward/recent", "log_loss": "uncertainty/log_loss"}
+_SINCE_LAST_POINT |= {"spread": "uncertainty/spread", "ess": "uncertainty/effective_sample_size"}
 _LAYOUT = {
-    "Regret, with 95% bands": {
-        f"{kind} regret": ["Margin", [f"^regret/{kind}$", f"regret_bands/{kind}_low", f"regret_bands/{kind}_high"]]
+    f"Regret ± {BAND} standard errors": {
+        f"{kind} regret": ["Margin", [f"regret/{kind}", f"regret_bands/{kind}_low", f"regret_bands/{kind}_high"]]
         for kind in ("cumulative", "average")
     }
 }

@@ -89,7 +89,8 @@ def write_results(folder: Path, comparison: Any) -> None:
     for name, columns in curves.items():
         mean, margin = columns["cumulative_regret"], BAND * columns["cumulative_regret_se"]
         bands[name] = outputs.Band(mean.numpy(), (mean - margin).numpy(), (mean + margin).numpy())
-    title = f"Mean of {comparison.replicas:,} replicas, with 95% bands" if comparison.replicas > 1 else "One replica"
+    replicas = comparison.replicas
+    title = f"Mean of {replicas:,} replicas, ± {BAND} standard errors" if replicas > 1 else "One replica"
     outputs.write_curves(folder, {name: {key: x.numpy() for key, x in each.items()} for name, each in curves.items()})
     outputs.plot_bands(folder / outputs.PLOT, bands, xlabel="Round", ylabel="Cumulative regret", title=title)
     outputs.write_summary(folder, comparison.summary())

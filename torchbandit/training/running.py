@@ -103,7 +103,8 @@ def run_experiment(experiment: Experiment, out: str | None, saved: SavedRun | No
     if folder is not None:
         write_results(folder, comparison)
         print(_table(comparison))
-        print(f"\nResults are in {folder}. To see the curves: tensorboard --logdir {shlex.quote(str(folder))}")
+        events = shlex.quote(str(folder / outputs.TENSORBOARD))
+        print(f"\nResults are in {folder}. To see the curves: tensorboard --logdir {events}")
 
 
 def _trainer(config: Config, callbacks: list[Callback]) -> Trainer:
