@@ -1,7 +1,6 @@
 """Play an agent against an environment."""
 
 import warnings
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from torchbandit.filters import ParticleFilter
 from torchbandit.filters.base import full_precision
 from torchbandit.filters.stateful import Snapshotting
 
-_BLOCK = 64  # Rounds recorded between two copies into the result. It is fixed, so the rounds never shape a graph.
+_BLOCK = 128  # Rounds recorded between two copies into the result. It is fixed, so the rounds never shape a graph.
 _SECONDS_TO_COMPILE = 15.0
 
 
@@ -99,6 +98,16 @@ class Rollout(nn.Module):
     def compiled(self) -> bool:
         return self._run.enabled
 
+    def compile_if_it_pays(self, rounds: int) -> bool:
+        """Compile if the agent was compiled or `rounds` rounds would repay it, and say whether that happened."""
+        self._run.enabled = self.agent.filter._run.enabled or compiling_pays(self.agent, rounds)
+        try:
+            self(0)
+        except Exception as error:  # A user's class may be fine eagerly and still not be traceable.
+            warnings.warn(f"running eagerly, since compiling failed: {type(error).__name__}: {error}", stacklevel=3)
+            self._run.enabled = False
+        return self.compiled
+
     def _set_delay(self, rounds: int, drawn: Round) -> None:
         """Keep the feedback in transit on the environment, so that it outlives one call to `simulate`."""
         present = getattr(self.env, "delay", None)
@@ -120,14 +129,11 @@ class Rollout(nn.Module):
         checks.check_memory("the result", rounds * sum(x[0].nbytes for x in blocks.values()), self.cursor.device)
         curves = {name: block.new_empty(rounds, *block.shape[1:]) for name, block in blocks.items()}
         with full_precision(self.cursor.device):
-            play = self._run.bind(Rollout._play, self)
-            if self.compiled and self.cursor.is_cuda:
-                play = _replayed(play)
+            self._run.replay(0, Rollout._play, self)  # Compiles, so that a failure to do so changes nothing.
             for first in range(0, rounds, _BLOCK):
                 count = min(_BLOCK, rounds - first)
                 self.cursor.zero_()
-                for _ in range(count):
-                    play()
+                self._run.replay(count, Rollout._play, self)
                 for name, block in blocks.items():
                     curves[name][first : first + count] = block[:count]
         return Result(**{"ess": None, "context": None, **curves})
@@ -200,22 +206,6 @@ def _check_pair(agent: Agent, env: Environment) -> tuple[Round, Tensor]:
     return drawn, features
 
 
-def _replayed(play: Callable[[], object]) -> Callable[[], None]:
-    """Run the first round as it is, which warms every kernel up, and replay the others as one CUDA graph."""
-    graphs: list[torch.cuda.CUDAGraph] = []
-
-    def replay() -> None:
-        if graphs:
-            graphs[0].replay()
-            return
-        play()
-        graphs.append(torch.cuda.CUDAGraph())
-        with torch.cuda.graph(graphs[0]):  # Capture records the kernels without running them.
-            play()
-
-    return replay
-
-
 def compiling_pays(agent: Agent, rounds: int) -> bool:
     """Guess whether `rounds` eager rounds would take longer than compiling does. The guess uses no clock."""
     belief = agent.filter
@@ -240,14 +230,8 @@ def simulate(
         delay: Each reward reaches the agent this many rounds late.
         keep_contexts: Whether the result holds the contexts too.
     """
-    checks.check_instance("agent", agent, Agent)
     rounds = checks.check_count("rounds", rounds, minimum=0)
-    wanted = agent.filter._run.enabled or compiling_pays(agent, rounds) if compile is None else compile
-    rollout = Rollout(agent, env, compile=wanted, delay=delay, keep_contexts=keep_contexts)
-    if compile is None and wanted:
-        try:
-            rollout(0)
-        except Exception as error:  # A user's class may be fine eagerly and still not be traceable.
-            warnings.warn(f"running eagerly, since compiling failed: {type(error).__name__}: {error}", stacklevel=2)
-            rollout._run.enabled = False
+    rollout = Rollout(agent, env, compile=bool(compile), delay=delay, keep_contexts=keep_contexts)
+    if compile is None:
+        rollout.compile_if_it_pays(rounds)
     return rollout(rounds)

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from torchbandit.functional.linalg import identity_like, matmul, matvec, spread_over, symmetrise
+from torchbandit.functional.linalg import SMALL, identity_like, matmul, matvec, spread_over, symmetrise
 from torchbandit.functional.noise import Noise
 from torchbandit.settings import Configurable, Number
 
@@ -25,11 +25,15 @@ def _like(value: Number, x: Tensor) -> Number:
 
 
 def _for_each_arm(matrix: Tensor, like: Tensor, replica_axes: int) -> Tensor:
-    """Return `[A or 1, D, D, 1, ...]`, with one block on the diagonal for each category."""
+    """Return `[A or 1, D, D, *batch]`, with one block on the diagonal for each category."""
     dim, size = matrix.shape[-1], like.shape[1]
     blocks = matrix.to(like.dtype).reshape(*(*matrix.shape[:-2], 1, 1)[:2], dim, 1, dim)
     eye = torch.eye(size // dim, dtype=like.dtype, device=like.device)
-    return spread_over((blocks * eye[:, None, :, None]).reshape(-1, size, size), replica_axes)
+    whole = spread_over((blocks * eye[:, None, :, None]).reshape(-1, size, size), replica_axes)
+    if size > SMALL:
+        return whole
+    # With a copy for each replica, the compiler vectorises over replicas rather than over these short rows.
+    return whole.expand(-1, -1, -1, *like.shape[like.ndim - replica_axes :]).contiguous()
 
 
 class Transition(NamedTuple):

@@ -140,9 +140,7 @@ def _observe_rows(
     with torch.no_grad():
         rows = Rows(_fresh(columns), _fresh(mean), mean.new_zeros(mean.shape), mean.new_zeros(mean.shape))
         row = torch.zeros(1, dtype=torch.int64, device=mean.device)
-        observe = run.bind(_observe, likelihood, rule, row, reward.detach(), *rows)
-        for _ in range(steps):
-            observe()
+        run.repeat(steps, _observe, likelihood, rule, row, reward.detach(), *rows)
     direct = reward.requires_grad or any(x.requires_grad for x in likelihood.parameters())
     if not (torch.is_grad_enabled() and (direct or columns.requires_grad or mean.requires_grad)):
         return rows
@@ -168,7 +166,5 @@ class _RowLoop(torch.autograd.Function):
     def backward(ctx: Any, *outside: Tensor) -> tuple[Tensor | None, ...]:
         gradients = [_fresh(x) for x in outside]
         row = torch.full((1,), ctx.steps - 1, device=gradients[0].device)
-        unobserve = ctx.run.bind(_unobserve, _RowLoop.NO_MODULE, row, *ctx.saved_tensors, *gradients)
-        for _ in range(ctx.steps):
-            unobserve()
+        ctx.run.repeat(ctx.steps, _unobserve, _RowLoop.NO_MODULE, row, *ctx.saved_tensors, *gradients)
         return *(x if needed else None for x, needed in zip(gradients, ctx.needs_input_grad, strict=False)), *[None] * 4

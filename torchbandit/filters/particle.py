@@ -15,7 +15,7 @@ from torchbandit.filters.posterior import Posterior
 from torchbandit.filters.stateful import State
 from torchbandit.functional import particles, resampling, student
 from torchbandit.functional.gaussian import Projection
-from torchbandit.functional.linalg import identity_like, one_hot, pick, spread_over, square_root
+from torchbandit.functional.linalg import identity_like, one_hot, pick, spread_over
 from torchbandit.functional.noise import Noise, derive_seed
 from torchbandit.settings import Number
 
@@ -90,7 +90,7 @@ class ParticleFilter(Filter):
             moved = (
                 x.movedim(tuple(range(1, n + 1)), tuple(range(-n, 0))) for x, n in zip(pending, (2, 1, 2), strict=True)
             )
-            cloud = _move(cloud, *moved, noise=Noise(key - 1, loc.dtype))
+            cloud = particles.move(cloud, *moved, noise=Noise(key - 1, loc.dtype))
             pending = identity_like(cov).expand_as(cov), torch.zeros_like(loc), torch.zeros_like(cov)
             statistics = list(self.dynamics.prior_statistics(cloud.unflatten(-2, (-1, self.features))))
         ess, cumulative = loc.new_full(self.batch_shape, count), _even_cumulative(log_weights).expand_as(log_weights)
@@ -119,12 +119,13 @@ class ParticleFilter(Filter):
         cloud, before = state.cloud[place][0], state.log_weights[place][0]
         if not self.learns_dynamics:
             pending = (pick(x, action) for x in (state.pending_matrix, state.pending_loc, state.pending_cov))
-            cloud = _move(cloud, *(_replicas_first(x, replicas) for x in pending), noise=noise)
+            cloud = particles.move(cloud, *(_replicas_first(x, replicas) for x in pending), noise=noise)
 
         context = projection.context.movedim(0, -1)[..., None, :, None]
-        activation = (cloud.unflatten(-2, (-1, self.features)) * context).sum(-2).movedim((-2, -1), (0, 1))
-        log_likelihood = self.likelihood.log_prob(activation if self.categories else activation[0], reward)
-        log_weights, log_prob = particles.reweight(before, torch.where(observed, log_likelihood, 0).movedim(0, -1))
+        activation = (cloud.unflatten(-2, (-1, self.features)) * context).sum(-2).movedim(-2, 0)
+        activation = activation if self.categories else activation[0]
+        log_likelihood = self.likelihood.at_points(self.likelihood.log_prob, activation, reward)
+        log_weights, log_prob = particles.reweight(before, torch.where(observed.unsqueeze(-1), log_likelihood, 0))
         weights = log_weights.exp()
         ess = (1 / (weights * weights).sum(-1)).clamp(max=count).detach()
         loc = particles.weighted_mean(cloud, weights)
@@ -150,7 +151,8 @@ class ParticleFilter(Filter):
             rows |= {name: _descend(getattr(state, name)[place][0], ancestors) for name in student.Statistics._fields}
 
         kernel = resample.to(loc.dtype) * (particles.kernel_variance(count, self.size) if self.rejuvenate else 0.0)
-        loc, cov, shrinkage = loc.movedim(-1, 0), cov.movedim((-2, -1), (0, 1)), (1 - kernel).sqrt()
+        loc, cov = loc.movedim(-1, 0).contiguous(), cov.movedim((-2, -1), (0, 1)).contiguous()
+        shrinkage = (1 - kernel).sqrt()
         moments = {
             "loc": loc,
             "cov": cov,
@@ -197,14 +199,8 @@ class ParticleFilter(Filter):
         return ParticleState(**fields)
 
 
-def _move(cloud: Tensor, matrix: Tensor, loc: Tensor, cov: Tensor, *, noise: Noise) -> Tensor:
-    """Apply a pending move, whose parts have the replicas first."""
-    jitter = particles.transform(square_root(cov), noise.normal(cloud.shape))
-    return particles.keep_finite(particles.transform(matrix, cloud) + loc.unsqueeze(-1) + jitter)
-
-
 def _replicas_first(x: Tensor, replicas: int) -> Tensor:
-    return x.movedim(tuple(range(-replicas, 0)), tuple(range(replicas)))
+    return x.movedim(tuple(range(-replicas, 0)), tuple(range(replicas))).contiguous()
 
 
 def _even_cumulative(like: Tensor) -> Tensor:

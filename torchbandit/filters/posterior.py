@@ -84,8 +84,10 @@ class Posterior:
         return self.likelihood.mean(activation.movedim(1, 0) if self.categorical else activation)
 
     def _link_points(self, activations: Tensor) -> Tensor:
-        """Map `[A, (C), ..., N]` to `[A, ..., N]`. The likelihood wants the replicas last."""
-        return self._link(activations.movedim(-1, 1 + self.categorical)).movedim(1, -1)
+        """Map `[A, (C), ..., N]` to `[A, ..., N]`."""
+        if not self.linked:
+            return activations
+        return self.likelihood.at_points(self.likelihood.mean, activations.movedim(int(self.categorical), 0))
 
     def _quantile(self, p: Tensor) -> Tensor:
         return particles.weighted_quantile(*self._points(), p.to(self.centre.dtype))

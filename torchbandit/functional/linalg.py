@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+SMALL = 16  # Products this narrow are written as sums, which fuse when compiled. Wider ones go to the BLAS.
+
 
 def spread_over(x: Tensor, axes: int) -> Tensor:
     """Append `axes` axes of size 1, so that `x` broadcasts over the replicas."""
@@ -21,7 +23,7 @@ def matvec(matrices: Tensor, vectors: Tensor) -> Tensor:
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """Multiply `[A, D, E, *batch]` by `[A, E, F, *batch]`."""
-    if left.shape[2] <= 16:  # Fuses when compiled, where a library call would first have to move the replicas.
+    if left.shape[2] <= SMALL:
         return (left.unsqueeze(3) * right.unsqueeze(1)).sum(2)
     return torch.einsum("aij...,ajk...->aik...", left, right)
 

@@ -17,11 +17,11 @@ from torch import Tensor
 Shape = Sequence[int]
 Transform = Callable[[Tensor, torch.dtype], Tensor]
 
-# |z| = (1 - u) P(w) / Q(w) with w = -log(u (2 - u)), where u is the two-sided tail probability of z. Fitted by
-# least squares: within 3e-5 of the normal quantile for u > 1e-4 and 3e-4 out to 6.3 deviations.
-# `torch.erfinv` would do, but the CPU compiler can't vectorise it.
-_NUMERATOR = (-0.000255070224, 0.00603187531, 0.0640071033, 0.385583165, 1.253308)
-_DENOMINATOR = (-1.39202885e-05, -0.000421637621, 0.0264189541, 0.0457395172, 1.0)
+# |z| = (1 - s) P(s) / Q(s), where s is the eighth root of z's two-sided tail probability. Fitted by least squares:
+# within 6e-5 of the normal quantile to 3.9 deviations, and 2e-3 out to the last value, at 6.3.
+# The CPU compiler can't vectorise `torch.erfinv`, and three square roots cost far less than a logarithm.
+_NUMERATOR = (127.62097, -329.258911, 56.9021783, 171.251911, 8.75793656)
+_DENOMINATOR = (52.6246186, -113.064613, 34.2623758, 28.6957434, 1.0)
 _KEYS_AHEAD = 128
 _SMALL_DRAW = 256
 
@@ -112,9 +112,8 @@ def _uniform(bits: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _normal(bits: Tensor, dtype: torch.dtype) -> Tensor:
     signed = (bits.to(dtype) + 0.5) * 2.0**-31
-    tail = signed.abs()
-    w = -torch.log(tail * (2 - tail))
-    return torch.copysign((1 - tail) * _polynomial(_NUMERATOR, w) / _polynomial(_DENOMINATOR, w), signed)
+    s = signed.abs().sqrt().sqrt().sqrt()
+    return torch.copysign((1 - s) * _polynomial(_NUMERATOR, s) / _polynomial(_DENOMINATOR, s), signed)
 
 
 def _polynomial(coefficients: Sequence[float], x: Tensor) -> Tensor:

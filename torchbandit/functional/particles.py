@@ -5,12 +5,28 @@ import math
 import torch
 from torch import Tensor
 
+from torchbandit.functional.linalg import SMALL, square_root
+from torchbandit.functional.noise import Noise
+
 LIMIT = 1e15  # Particles are held within this, so that their squares are finite in float32.
 
 
 def transform(matrix: Tensor, cloud: Tensor) -> Tensor:
     """Multiply `[..., E, D]` by `[..., D, N]`."""
-    return (matrix.unsqueeze(-1) * cloud.unsqueeze(-3)).sum(-2) if cloud.shape[-2] <= 16 else matrix @ cloud
+    return (matrix.unsqueeze(-1) * cloud.unsqueeze(-3)).sum(-2) if cloud.shape[-2] <= SMALL else matrix @ cloud
+
+
+def move(cloud: Tensor, matrix: Tensor, loc: Tensor, cov: Tensor, *, noise: Noise) -> Tensor:
+    """Draw each particle from `N(matrix θ + loc, cov)`.
+
+    The second half of an even cloud takes the first half's noise, negated. Each draw keeps its distribution, the
+    noise can't shift the cloud's mean, and half as many random numbers are needed.
+    """
+    halves = 2 - cloud.shape[-1] % 2
+    jitter = transform(square_root(cov), noise.normal((*cloud.shape[:-1], cloud.shape[-1] // halves)))
+    signs = 1 - 2 * torch.arange(halves, dtype=cloud.dtype, device=cloud.device).unsqueeze(-1)
+    moved = (transform(matrix, cloud) + loc.unsqueeze(-1)).unflatten(-1, (halves, -1)) + signs * jitter.unsqueeze(-2)
+    return keep_finite(moved).flatten(-2)
 
 
 def keep_finite(cloud: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ def multinomial(cumulative: Tensor, noise: Noise) -> Tensor:
 
 def draw_indices(cumulative: Tensor, uniform: Tensor) -> Tensor:
     """Return the particle that each of `uniform [..., K]` falls on."""
-    return torch.searchsorted(cumulative, uniform.contiguous()).clamp(max=cumulative.shape[-1] - 1)
+    return torch.searchsorted(cumulative.contiguous(), uniform.contiguous()).clamp(max=cumulative.shape[-1] - 1)
 
 
 def _from_strata(cumulative: Tensor, offset_in: Callable[[Tensor], Tensor]) -> Tensor:

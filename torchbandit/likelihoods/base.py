@@ -1,5 +1,7 @@
 """The base of every likelihood."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -75,6 +77,13 @@ class Likelihood(Configurable):
         """Return the expected payoff, with the activation integrated out."""
         nodes, weights = quadrature.normal_nodes(m)
         return (weights * self.mean(m + v.sqrt() * nodes)).sum(0)
+
+    def at_points(self, method: Callable[..., Tensor], activations: Tensor, *others: Tensor) -> Tensor:
+        """Call one of this likelihood's methods on `activations [(C), ..., *batch, N]`, giving `[..., *batch, N]`."""
+        if not any(getattr(self, name).ndim for name in self.setting_names):
+            return method(activations, *(x.unsqueeze(-1) for x in others))
+        # A setting for each replica needs the replicas last, though that is slower.
+        return method(activations.movedim(-1, int(self.num_categories is not None)), *others).movedim(0, -1)
 
     def _integrate(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         mode = self.mode(m.detach(), v.detach(), reward).detach()

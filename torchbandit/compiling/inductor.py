@@ -1,0 +1,105 @@
+"""Trace a function of tensors, and hand the graph to Inductor. Importing this module takes over a second."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch._functorch.config
+from torch import Tensor, fx
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from torchbandit.functional.links import mills_excess
+
+Graph = Callable[[list[Tensor]], Sequence[Tensor]]  # It empties the list that it is given.
+
+_FEWEST_VALUES_TO_SHARE = 150_000  # With fewer, threads spend longer waiting for each other than they save.
+
+
+class StoreReusedValues(CustomGraphPass):
+    """Tell Inductor which values to keep in a buffer: those that take some work and are read more than once.
+
+    Left alone, it inlines such a value into each reader. That repeats the work, and for a hash or a Newton
+    iteration, where each line reads the last one twice, it makes compiling take exponential time.
+    """
+
+    def __call__(self, graph: fx.Graph) -> None:
+        work: dict[fx.Node, int] = {}
+        for node in graph.nodes:
+            is_view, value = getattr(node.target, "is_view", False), node.meta.get("val")
+            inlined = is_view or torch.Tag.pointwise in getattr(node.target, "tags", ())
+            operands = [x for x in node.args if isinstance(x, fx.Node)]
+            work[node] = (not is_view) + sum(work[x] for x in operands) if inlined else 0
+            if node.target is torch.ops.aten.sum.dim_IntList:  # Inductor's own guess at a layout can be far off.
+                node.meta["inductor_realize_to_strides"] = True
+            relaid = node.target is torch.ops.aten.clone.default  # From `contiguous()`, which asks for a layout.
+            if not is_view and isinstance(value, Tensor) and (work[node] > 1 or relaid):
+                reads, broadcast = _readers(node, value.numel())
+                if broadcast or (reads > 1 and work[node] > 5):
+                    node.meta["inductor_realize_to_strides"], work[node] = True, 0
+
+    def uuid(self) -> bytes:
+        return get_hash_for_files((__file__,))
+
+
+def _readers(node: fx.Node, size: int) -> tuple[int, bool]:
+    """Count the reads of `node`, through any views, and say whether one of them broadcasts it."""
+    reads, broadcast = 0, False
+    for user in node.users:
+        if getattr(user.target, "is_view", False):
+            more, wider = _readers(user, size)
+        else:
+            value = user.meta.get("val")
+            more, wider = max(1, user.args.count(node)), isinstance(value, Tensor) and value.numel() > size
+        reads, broadcast = reads + more, broadcast or wider
+    return reads, broadcast
+
+
+def _log_ndtr(z: Tensor) -> Tensor:
+    """Stand in for `torch.special.log_ndtr`, which the compiler can neither fuse nor vectorise."""
+    edge = 30.0 if z.dtype == torch.float64 else 10.0
+    tail, t = 0.5 * torch.erfc(torch.where(z > 0, z, -z).clamp(max=edge) * 0.5**0.5), (-z).clamp(min=edge)
+    far = -0.5 * t * t - torch.log((t + mills_excess(t)) * math.sqrt(2 * math.pi))
+    return torch.where(z < -edge, far, torch.where(z > 0, torch.log1p(-tail), tail.log()))
+
+
+def build(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Graph:
+    """Compile `function` for tensors like `inputs`. If gradients are on, the graph is differentiable."""
+    # Fresh examples, because the graph would otherwise assume that tensors which alias now always will.
+    examples = [torch.empty_like(x).requires_grad_(x.requires_grad and torch.is_grad_enabled()) for x in inputs]
+    options = {
+        "post_grad_custom_post_pass": StoreReusedValues(),
+        "unroll_reductions_threshold": 17,  # Sums over a few features or arms then fuse with their neighbours.
+        "cpp.enable_floating_point_contract_flag": "fast",
+        "size_asserts": False,  # The graph is kept under a key that holds every shape.
+        "alignment_asserts": False,
+    }
+    if sum(x.numel() for x in inputs) < _FEWEST_VALUES_TO_SHARE:
+        options["cpp.threads"] = 1
+    bare: list[Any] = []
+
+    def keep_bare(graph: fx.GraphModule, examples: Any, **kwargs: Any) -> Any:
+        with warnings.catch_warnings():  # Inductor warns about its own use of torch.
+            warnings.simplefilter("ignore", FutureWarning)
+            bare.append((compiled := compile_fx_inner(graph, examples, **kwargs), graph))
+        return compiled
+
+    # A donated buffer would forbid `retain_graph`. Inductor's own cache still serves a second process.
+    with torch._functorch.config.patch(donated_buffer=False, enable_autograd_cache=False):
+        stand_ins = {torch.ops.aten.special_log_ndtr.default: _log_ndtr}
+        traced = make_fx(function, stand_ins, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
+        outputs = _outputs(traced)
+        wrapped: Any = compile_fx(traced, examples, inner_compile=keep_bare, config_patches=options)
+    # With no gradient to track, autograd's wrapper has nothing to do, and takes as long as a small round.
+    if len(bare) == 1 and not torch.is_grad_enabled():
+        compiled, graph = bare[0]
+        if len(graph.graph.find_nodes(op="placeholder")) == len(inputs) and _outputs(graph) == outputs:
+            return compiled.current_callable
+    return lambda tensors: wrapped(*tensors)
+
+
+def _outputs(graph: fx.GraphModule) -> int:
+    return len(graph.graph.output_node().args[0])  # type: ignore[arg-type]
