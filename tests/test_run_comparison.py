@@ -123,30 +123,17 @@ def test_a_users_own_trainer_checkpoints_and_resumes(tmp_path):
     assert rest.done == 30 and rest.summary() == whole.summary()
 
 
-def test_compare_resumes_from_its_folder(tmp_path):
-    tb.compare({"a": agent()}, bandit(), 10, out=tmp_path, compile=False)
-    rest = tb.compare({"a": agent(seed=9)}, bandit(9), 20, out=tmp_path, resume=True, compile=False)
-    assert rest.summary() == tb.compare({"a": agent()}, bandit(), 20, compile=False).summary()
+@pytest.mark.skipif(not compiling.compiler_available(), reason="needs a C++ compiler")
+def test_compiled_runs_resume_exactly_and_new_rounds_or_seeds_never_recompile(tmp_path, monkeypatch):
+    def play(seed, rounds, **options):
+        return tb.compare({"a": agent(seed=seed)}, bandit(seed), rounds, compile=True, **options)
 
-
-def test_new_rounds_or_seeds_reuse_the_compiled_graph(monkeypatch):
-    graphs = []
-
-    def record(function, module, contents, args):
-        graphs.append(function)
-
-        def graph(*tensors):
-            with contents.replaced(tensors):
-                return function(module, *args)
-
-        return graph
-
-    monkeypatch.setattr(compiling, "_graphs", {})
-    monkeypatch.setattr(compiling, "_compile", record)
-    monkeypatch.setattr(compiling, "compiler_available", lambda: True)
-    for seed, rounds in (0, 5), (1, 23):
-        assert tb.compare({"a": agent(seed=seed)}, bandit(seed), rounds, compile=True).compiled == {"a": True}
-    assert len(graphs) == 1
+    monkeypatch.setattr(compiling.runner, "_graphs", {})
+    whole = play(0, 23)
+    play(0, 10, out=tmp_path)
+    rest = play(1, 23, out=tmp_path, resume=True)
+    torch.testing.assert_close(rest.curves, whole.curves, rtol=0, atol=0)
+    assert whole.compiled == {"a": True} and len(compiling.runner._graphs) == 1
 
 
 @pytest.mark.skipif(not compiling.compiler_available(), reason="needs a C++ compiler")

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning import Callback
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[import-untyped]
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
@@ -63,11 +63,12 @@ class Board(Callback):
                 events.add_summary(Summary(value=values), end)
         self.written = ends[-1]
 
-    def on_train_end(self, trainer: Any, comparison: Any, *_: Any) -> None:
+    def on_train_end(self, trainer: Any, comparison: Any) -> None:
         for writer in self.writers.values():
             writer.close()
 
-    on_exception = on_train_end
+    def on_exception(self, trainer: Any, comparison: Any, exception: BaseException) -> None:
+        self.on_train_end(trainer, comparison)
 
 
 def _series(columns: Mapping[str, Tensor], first: int, ends: list[int]) -> dict[str, list[float]]:

@@ -31,10 +31,11 @@ class Progress(Callback):
     def on_train_batch_end(self, trainer: Any, comparison: Any, *_: Any) -> None:
         self.bar.update(comparison.done - self.bar.n)
 
-    def on_train_end(self, trainer: Any, comparison: Any, *_: Any) -> None:
+    def on_train_end(self, trainer: Any, comparison: Any) -> None:
         self.bar.close()
 
-    on_exception = on_train_end
+    def on_exception(self, trainer: Any, comparison: Any, exception: BaseException) -> None:
+        self.on_train_end(trainer, comparison)
 
 
 class Checkpoints(Callback):

@@ -53,7 +53,7 @@ class Experiment:
             self.table = table = load_labelled(
                 config.data, str(config.label), features=features, shuffle=config.shuffle, seed=config.seed
             )
-            self.checksum = zlib.crc32(table.labels.numpy(), zlib.crc32(table.contexts.contiguous().numpy()))
+            self.checksum = zlib.crc32(table.labels.numpy().data, zlib.crc32(table.contexts.contiguous().numpy().data))
         filled = unshared({**asdict(config), **self._presets(config)})
         for assignment in overrides:
             override(filled, assignment)

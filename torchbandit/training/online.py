@@ -18,7 +18,7 @@ from torchbandit.agent import Agent
 from torchbandit.encoders import PerReplica
 from torchbandit.envs import Environment, TableBandit
 from torchbandit.learning import OnlineLearner
-from torchbandit.simulation import Rollout, compiling_pays
+from torchbandit.simulation import Rollout
 from torchbandit.training.curves import Curves
 
 _LEARNING_COST = 8  # An eager round with its share of the lessons costs about this many without.
@@ -99,7 +99,8 @@ class Comparison(LightningModule):
             if learner is None and any(x.requires_grad for x in encoder_weights):
                 learner = OnlineLearner(agent, delay=delay, seed=int(agent.key))
             own_env = copy.deepcopy(env, {id(x): x for x in rows})
-            rollout = Rollout(agent, own_env, delay=delay, keep_contexts=learner is not None)
+            forced = bool(self.compiled[str(name)])
+            rollout = Rollout(agent, own_env, compile=forced, delay=delay, keep_contexts=learner is not None)
             self.players.append(Player(rollout, learner, Curves(rounds, arms, "ess" in rollout.recorded)))
         values = sum(x.numel() for agent in agents.values() for x in agent.filter.live_state)
         limits = _MOST_ROUNDS_A_STEP, _VALUES_A_STEP // values, _DECISIONS_A_STEP // self.local_replicas
@@ -194,14 +195,12 @@ class Comparison(LightningModule):
 
 
 def _choose_path(rollout: Rollout, rounds: int, compile: bool | None) -> bool:
-    if compiling_pays(rollout.agent, rounds) if compile is None else compile:
-        rollout._run.enable()
+    """Compile now what is to be compiled, and say whether it was."""
+    if compile is None:
+        return rollout.compile_if_it_pays(rounds)
     try:
         rollout(0)
     except Exception as error:
-        if compile is not None:
-            reason = f"{type(error).__name__}: {error}".splitlines()[0]
-            raise ValueError(f"a class in this run can't be compiled, so set compile to auto ({reason})") from error
-        warnings.warn(f"running eagerly, since compiling failed: {type(error).__name__}: {error}", stacklevel=2)
-        rollout._run.enabled = False
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise ValueError(f"a class in this run can't be compiled, so set compile to auto ({reason})") from error
     return rollout.compiled

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from lightning import Callback, Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
 
 from torchbandit.agent import Agent
 from torchbandit.envs import Environment
@@ -110,12 +110,19 @@ def run_experiment(experiment: Experiment, out: str | None, saved: SavedRun | No
 def _trainer(config: Config, callbacks: list[Callback]) -> Trainer:
     device, several = torch.device(config.device), config.processes > 1
     first = device.index or 0
+    # Lightning's own requeueing saves from a signal handler, in the middle of a step.
+    cluster = (
+        SLURMEnvironment(auto_requeue=False)
+        if SLURMEnvironment.detect() and not TorchElasticEnvironment.detect()
+        else None
+    )
     return Trainer(
         accelerator=device.type,
         devices=config.devices if device.type == "cpu" else list(range(first, first + config.devices)),
         num_nodes=config.num_nodes,
         strategy=ShardedReplicas() if several else "auto",
-        plugins=None if several else LightningEnvironment(),  # One process is on its own, inside a cluster's job too.
+        plugins=cluster if several else LightningEnvironment(),  # One process is on its own, inside a job too.
+        default_root_dir=os.devnull,  # Under SLURM, Lightning would resume from any of its own checkpoints there.
         precision=config.precision,  # type: ignore[arg-type]
         max_epochs=1,
         callbacks=callbacks,
