@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torchbandit import checks
 from torchbandit.compiling import Runner
 from torchbandit.filters import Filter, Posterior
-from torchbandit.filters.base import full_precision
-from torchbandit.filters.inputs import Rounds
+from torchbandit.filters.inputs import Rounds, full_precision
 from torchbandit.filters.stateful import Snapshotting
 from torchbandit.functional import ranking
 from torchbandit.functional.gaussian import Projection

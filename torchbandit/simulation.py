@@ -11,7 +11,7 @@ from torchbandit.agent import Agent
 from torchbandit.compiling import Runner, compiler_available
 from torchbandit.envs import Environment, Round
 from torchbandit.filters import ParticleFilter
-from torchbandit.filters.base import full_precision
+from torchbandit.filters.inputs import full_precision
 from torchbandit.filters.stateful import Snapshotting
 
 _BLOCK = 128  # Rounds recorded between two copies into the result. It is fixed, so the rounds never shape a graph.
@@ -129,11 +129,11 @@ class Rollout(nn.Module):
         checks.check_memory("the result", rounds * sum(x[0].nbytes for x in blocks.values()), self.cursor.device)
         curves = {name: block.new_empty(rounds, *block.shape[1:]) for name, block in blocks.items()}
         with full_precision(self.cursor.device):
-            self._run.replay(0, Rollout._play, self)  # Compiles, so that a failure to do so changes nothing.
+            play = self._run.replayable(Rollout._play, self)
             for first in range(0, rounds, _BLOCK):
                 count = min(_BLOCK, rounds - first)
                 self.cursor.zero_()
-                self._run.replay(count, Rollout._play, self)
+                play(count)
                 for name, block in blocks.items():
                     curves[name][first : first + count] = block[:count]
         return Result(**{"ess": None, "context": None, **curves})

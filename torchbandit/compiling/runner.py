@@ -57,17 +57,17 @@ class Runner:
         for _ in range(times):
             graph(tensors.copy())
 
-    def replay(self, times: int, function: Function, module: nn.Module) -> None:
-        """Like `repeat`, for a function that writes into the module alone. It is dearer to start, and then faster."""
+    def replayable(self, function: Function, module: nn.Module) -> Callable[[int], None]:
+        """Return a faster `repeat`, for a function that writes into the module alone. It serves until the module changes."""
         if not self.enabled:
-            self.repeat(times, function, module)
-            return
+            return lambda times: self.repeat(times, function, module)
         from torchbandit.compiling.replay import Replay
 
         graph, tensors = self.bind(function, module, ())
-        if self._replay is None or self._replay[0] != (graph, *(x.data_ptr() for x in tensors)):
-            self._replay = (graph, *(x.data_ptr() for x in tensors)), Replay(graph, tensors)
-        self._replay[1](times)
+        signature = (graph, *(x.data_ptr() for x in tensors))
+        if self._replay is None or self._replay[0] != signature:
+            self._replay = signature, Replay(graph, tensors)
+        return self._replay[1]
 
     def bind(self, function: Function, module: nn.Module, args: tuple[Any, ...]) -> tuple[Function, list[Tensor]]:
         """Return the graph for this call, compiling it if it is new, and the list of its inputs."""

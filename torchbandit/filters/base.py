@@ -1,33 +1,24 @@
 """The contract that every filter keeps."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from torchbandit import checks
-from torchbandit.compiling import Contents, Runner
+from torchbandit.compiling import Runner
 from torchbandit.dynamics import Dynamics, Static
-from torchbandit.filters.inputs import Inputs, Rounds
+from torchbandit.filters.inputs import Inputs, Rounds, full_precision
 from torchbandit.filters.posterior import Posterior, SharedPosterior
 from torchbandit.filters.prior import Prior
 from torchbandit.filters.stateful import State, Stateful
+from torchbandit.filters.stepwise import scan_in_steps
 from torchbandit.functional import gaussian
 from torchbandit.functional.gaussian import Projection
 from torchbandit.functional.noise import Noise
 from torchbandit.likelihoods import Likelihood, Logistic
 from torchbandit.settings import Number, Values, check_settings
-
-_ROUNDS_PER_SEGMENT = 32
-
-
-def full_precision(device: torch.device) -> Any:
-    """Turn autocast off, which would run the filter's products in half precision."""
-    autocasting = device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if autocasting else nullcontext()
 
 
 class Filter(Stateful):
@@ -238,7 +229,7 @@ class Filter(Stateful):
 
     def absorb(self, *one_round: Any, projection: Projection | None = None) -> tuple[Tensor]:
         """Update the present state with the fields of one checked `Rounds`."""
-        log_prob, state = self._step(self.live_state, self._own_features(Rounds(*one_round)), projection)
+        log_prob, state = self.step(self.live_state, self._own_features(Rounds(*one_round)), projection)
         self.store(state)
         return (log_prob,)
 
@@ -249,7 +240,8 @@ class Filter(Stateful):
         played = rounds.arm_features.take_along_dim(rounds.action[..., None, None], -2).squeeze(-2)
         return Rounds(_pair(rounds.context, played), torch.zeros_like(rounds.action), rounds.reward, rounds.dt, None)
 
-    def _step(self, state: State, one: Rounds, projection: Projection | None = None) -> tuple[Tensor, State]:
+    def step(self, state: State, one: Rounds, projection: Projection | None = None) -> tuple[Tensor, State]:
+        """Filter one round with no arm features. With gradients off, `state` may be overwritten."""
         projection = projection or self._project(state, one.context.movedim(-1, 0).contiguous())
         observed = one.reward == one.reward
         # 1 is a reward that every likelihood allows, so nothing that is masked out can be NaN.
@@ -270,36 +262,11 @@ class Filter(Stateful):
         """Filter checked rounds. With gradients off, `state` may be overwritten."""
         rounds = self._own_features(rounds)
         if rounds.reward.ndim == len(self.batch_shape):
-            log_prob, state = self._scan_steps(state, [rounds])
-            return log_prob[0], state
+            return self.step(state, rounds)
         return self._scan_many(state, rounds) if len(rounds.reward) else (rounds.reward.clone(), state)
 
     def _scan_many(self, state: State, rounds: Rounds) -> tuple[Tensor, State]:
-        contents, log_probs = Contents(self), []
-
-        def segment(state: State, rounds: Rounds) -> tuple[Tensor, State]:
-            with contents.replaced(contents.tensors), full_precision(rounds.reward.device):
-                return self._scan_steps(state, rounds.unbind())
-
-        # The way back recomputes each segment, from the tensors held now, so memory isn't a state for every round.
-        for first in range(0, len(rounds.reward), _ROUNDS_PER_SEGMENT):
-            rows = rounds.take(slice(first, first + _ROUNDS_PER_SEGMENT))
-            recompute = torch.is_grad_enabled() and len(rounds.reward) > _ROUNDS_PER_SEGMENT
-            log_prob, state = (
-                checkpoint(segment, state, rows, use_reentrant=False, preserve_rng_state=False)
-                if recompute
-                else segment(state, rows)
-            )
-            log_probs.append(log_prob)
-        return torch.cat(log_probs), state
-
-    def _scan_steps(self, state: State, rounds: list[Rounds]) -> tuple[Tensor, State]:
-        run, log_probs = Runner() if self._steps_through(rounds[0].dt) else self._run, []
-        for one in rounds:
-            log_prob, *fields = run(_flat_step, self, *one, *state)
-            state = self.state_type(*fields)
-            log_probs.append(log_prob)
-        return torch.stack(log_probs), state
+        return scan_in_steps(self, self._run.enabled and not self._steps_through(rounds.dt), state, rounds)
 
     def _refuse_per_arm_settings(self) -> None:
         if not self.arm_dim and (self.prior.per_arm or self.dynamics.per_arm):
@@ -349,9 +316,3 @@ class Filter(Stateful):
 def _pair(context: Tensor, arm_features: Tensor) -> Tensor:
     """Return the outer product of the last axes, flattened."""
     return (context.unsqueeze(-1) * arm_features.unsqueeze(-2)).flatten(-2)
-
-
-def _flat_step(belief: Filter, *tensors: Any) -> tuple[Tensor, ...]:
-    count = len(Rounds._fields)
-    log_prob, state = belief._step(belief.state_type(*tensors[count:]), Rounds(*tensors[:count]))
-    return log_prob, *state

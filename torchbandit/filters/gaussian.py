@@ -17,6 +17,7 @@ from torchbandit.functional.linalg import one_hot, pick
 from torchbandit.functional.noise import Noise
 
 _FEWEST_ROUNDS_TO_CHUNK = 8
+_MOST_VALUES_TO_STEP = 1200  # Compiled, a belief this small is updated faster than a chunk is set up.
 
 
 class GaussianState(NamedTuple):
@@ -77,7 +78,8 @@ class GaussianFilter(Filter):
         return likelihood.log_predictive(m, v, reward), state._replace(loc=loc, cov=cov)
 
     def _scan_many(self, state: State, rounds: Rounds) -> tuple[Tensor, State]:
-        if self.categories or not self.dynamics.additive or len(rounds.reward) < _FEWEST_ROUNDS_TO_CHUNK:
+        small = self._run.enabled and len(state.loc) * self.size**2 <= _MOST_VALUES_TO_STEP
+        if small or self.categories or not self.dynamics.additive or len(rounds.reward) < _FEWEST_ROUNDS_TO_CHUNK:
             return super()._scan_many(state, rounds)
         dt = torch.ones_like(rounds.reward, dtype=torch.float64) * rounds.dt
         log_prob, state = self._scan_chunks(state, rounds._replace(dt=dt), state.clock + dt.cumsum(0) - dt)

@@ -1,5 +1,6 @@
 """Turn what users pass to a filter into tensors of the right kind, or say what is wrong with it."""
 
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,12 @@ from torchbandit.likelihoods import Likelihood
 from torchbandit.settings import Number
 
 
+def full_precision(device: torch.device) -> Any:
+    """Turn autocast off, which would run the filter's products in half precision."""
+    autocasting = device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if autocasting else nullcontext()
+
+
 class Rounds(NamedTuple):
     """One round, or several on a first axis. `dt` is the number 1, or a float64 tensor shaped like `reward`."""
 
@@ -19,13 +26,6 @@ class Rounds(NamedTuple):
     reward: Tensor
     dt: Number
     arm_features: Tensor | None
-
-    def take(self, rows: slice) -> "Rounds":
-        return Rounds(*(x[rows] if isinstance(x, Tensor) else x for x in self))
-
-    def unbind(self) -> list["Rounds"]:
-        columns = (x.unbind() if isinstance(x, Tensor) else [x] * len(self.reward) for x in self)
-        return [Rounds(*row) for row in zip(*columns, strict=True)]  # type: ignore[arg-type]
 
 
 class Inputs(NamedTuple):

@@ -1,0 +1,165 @@
+"""Filter a log one round at a time, in place, for any filter and dynamics.
+
+The loop keeps no autograd graph. It saves the state once a segment. The way back replays each segment and pulls the
+gradient through one round at a time, so memory is small, and both directions are one compiled round called many times.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from torchbandit.compiling import Contents, Runner
+from torchbandit.filters.inputs import Rounds, full_precision
+from torchbandit.filters.stateful import State
+
+SEGMENT = 32
+
+
+def _buffers(tensors: Sequence[Tensor], *leading: int) -> nn.Module:
+    holder = nn.Module()
+    for index, x in enumerate(tensors):
+        holder.register_buffer(str(index), x.new_zeros((*leading, *x.shape)))
+    return holder
+
+
+def _held(holder: nn.Module) -> list[Tensor]:
+    return list(holder.buffers())
+
+
+def _copy(into: Sequence[Tensor], values: Sequence[Tensor], rows: Any = ...) -> None:
+    for held, value in zip(into, values, strict=True):
+        if value is not held:
+            held[rows] = value
+
+
+class _Segment(nn.Module):
+    """Room for one segment's rounds, states and gradients. Its size is fixed, so a log's length shapes no graph.
+
+    `columns` are the context, action and reward, and `dt` if it varies. `wanted` says which columns, state fields and
+    tensors of the filter, in that order, need a gradient.
+    """
+
+    row: Tensor
+    log_prob: Tensor
+
+    def __init__(self, belief: Any, columns: Sequence[Tensor], state: Sequence[Tensor], wanted: tuple[bool, ...]):
+        super().__init__()
+        one = [x[0] for x in columns]
+        self.belief, self.wanted = belief, wanted
+        self.columns, self.state = _buffers(one, SEGMENT), _buffers(state)
+        self.register_buffer("row", one[1].new_zeros(1))
+        self.register_buffer("log_prob", one[2].new_zeros(SEGMENT, *one[2].shape))
+        if any(wanted):
+            self.history = _buffers(state, SEGMENT)
+            self.column_gradients = _buffers(self._wanted(one), SEGMENT)
+            self.carried_gradients = _buffers(self._wanted([*one, *state, *Contents(belief).tensors], len(one)))
+
+    def _wanted(self, tensors: Sequence[Tensor], start: int = 0) -> list[Tensor]:
+        return [x for x, wanted in list(zip(tensors, self.wanted, strict=False))[start:] if wanted]
+
+    def load(self, columns: Sequence[Tensor], first: int) -> int:
+        """Take in the segment that starts at round `first`, and return its length."""
+        length = min(SEGMENT, len(columns[0]) - first)
+        _copy(_held(self.columns), [x[first : first + length] for x in columns], slice(length))
+        self.row.zero_()
+        return length
+
+    def _read(self, holder: nn.Module) -> list[Tensor]:
+        return [x.index_select(0, self.row)[0] for x in _held(holder)]
+
+    def _write(self, into: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        for held, value in zip(into, values, strict=True):
+            held.index_put_((self.row,), value.unsqueeze(0))
+
+    def _step(self, columns: Sequence[Tensor], state: Sequence[Tensor]) -> tuple[Tensor, State]:
+        dt = columns[3] if len(columns) > 3 else 1.0
+        return self.belief.step(self.belief.state_type(*state), Rounds(columns[0], columns[1], columns[2], dt, None))
+
+    def go_forward(self) -> tuple[()]:
+        if any(self.wanted):
+            self._write(_held(self.history), _held(self.state))
+        log_prob, state = self._step(self._read(self.columns), _held(self.state))
+        self._write([self.log_prob], [log_prob])
+        _copy(_held(self.state), state)
+        self.row.add_(1)
+        return ()
+
+    def go_back(self) -> tuple[()]:
+        """Pull the gradient through the row before `row`. Here `log_prob` holds the gradient that it was given."""
+        self.row.sub_(1)
+        contents, columns, before = Contents(self.belief), self._read(self.columns), self._read(self.history)
+        inputs, fields = [*columns, *before, *contents.tensors], slice(len(columns), len(columns) + len(before))
+
+        def step(*varied: Tensor) -> list[Tensor]:
+            given = iter(varied)
+            tensors = [next(given) if wanted else x for x, wanted in zip(inputs, self.wanted, strict=True)]
+            with contents.replaced(tensors[fields.stop :]):
+                log_prob, after = self._step(tensors[: fields.start], tensors[fields])
+            return [log_prob, *self._wanted([*columns, *after], len(columns))]
+
+        outputs, pull_back = torch.func.vjp(step, *self._wanted(inputs))[:2]
+        rows, carried, moved = _held(self.column_gradients), _held(self.carried_gradients), len(outputs) - 1
+        gradients = pull_back([self.log_prob.index_select(0, self.row)[0], *carried[:moved]])
+        self._write(rows, gradients[: len(rows)])
+        gradients = [x.clone() for x in gradients[len(rows) :]]  # One may be a view of what is about to be overwritten.
+        _copy(carried[:moved], gradients[:moved])
+        for total, gradient in zip(carried[moved:], gradients[moved:], strict=True):
+            total.add_(gradient)
+        return ()
+
+
+def scan_in_steps(belief: Any, compiled: bool, state: State, rounds: Rounds) -> tuple[Tensor, State]:
+    """Return `log_prob [T, *batch]` and the final state, for `rounds` with no arm features."""
+    columns, contents = [x for x in rounds if isinstance(x, Tensor)], Contents(belief)
+    wanted = [x.requires_grad and torch.is_grad_enabled() for x in (*columns, *state, *contents.tensors)]
+    # Whatever needs a gradient reaches later rounds through the state.
+    wanted[len(columns) : len(columns) + len(state)] = [any(wanted) and x.is_floating_point() for x in state]
+    setup = belief, contents, compiled, len(columns), tuple(wanted)
+    log_prob, *fields = _Steps.apply(setup, *columns, *state, *contents.tensors)
+    return log_prob, belief.state_type(*fields)
+
+
+class _Steps(torch.autograd.Function):
+    @staticmethod
+    def _prepare(setup: Any, tensors: Sequence[Tensor]) -> tuple[_Segment, Sequence[Tensor], Callable[[int], None]]:
+        belief, _, compiled, count, wanted = setup
+        segment = _Segment(belief, tensors[:count], tensors[count : count + len(belief.state_names)], wanted)
+        return segment, tensors[:count], Runner(compiled).replayable(_Segment.go_forward, segment)
+
+    @staticmethod
+    def forward(ctx: Any, setup: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        segment, columns, go_forward = _Steps._prepare(setup, tensors)
+        state, log_prob = _held(segment.state), torch.empty_like(columns[2], memory_format=torch.contiguous_format)
+        _copy(state, tensors[len(columns) : len(columns) + len(state)])
+        ctx.setup, ctx.starts = setup, []
+        for first in range(0, len(log_prob), SEGMENT):
+            if any(segment.wanted):
+                ctx.starts.append((first, [x.clone() for x in state]))
+            go_forward(length := segment.load(columns, first))
+            log_prob[first : first + length] = segment.log_prob[:length]
+        # The filter's own state buffers are not read, and may be overwritten before the way back.
+        ctx.save_for_backward(*columns, *(x for x in tensors[len(columns) + len(state) :] if x.requires_grad))
+        return log_prob, *state
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, given: Tensor, *state_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        _, contents, compiled, count, wanted = ctx.setup
+        # Under `functional_call` the filter holds other tensors by now, so put back those of the way forward.
+        with contents.replaced(contents.tensors), full_precision(given.device):
+            segment, columns, go_forward = _Steps._prepare(ctx.setup, (*ctx.saved_tensors[:count], *ctx.starts[0][1]))
+            go_back = Runner(compiled).replayable(_Segment.go_back, segment)
+            carried, last = _held(segment.carried_gradients), segment._wanted([*columns, *state_gradients], count)
+            _copy(carried[: len(last)], last)
+            by_round = [torch.empty_like(x) for x in segment._wanted(columns)]
+            for first, state in reversed(ctx.starts):
+                _copy(_held(segment.state), state)
+                go_forward(length := segment.load(columns, first))
+                segment.log_prob[:length] = given[first : first + length]
+                go_back(length)
+                _copy(by_round, [x[:length] for x in _held(segment.column_gradients)], slice(first, first + length))
+        gradients = iter([*by_round, *carried])
+        return None, *(next(gradients) if each else None for each in wanted)
