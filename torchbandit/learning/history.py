@@ -8,7 +8,7 @@ from torch import Tensor
 from torchbandit import checks
 from torchbandit.agent import Agent
 from torchbandit.filters import Filter
-from torchbandit.filters.base import full_precision
+from torchbandit.filters.inputs import full_precision
 from torchbandit.filters.stateful import Snapshotting, State
 
 _CONTEXTS_AT_ONCE = 1 << 14

@@ -1,0 +1,22 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public data sets that docs/real-data.md lists."""
+    if "TORCHBANDIT_DATA" not in os.environ:
+        pytest.skip("TORCHBANDIT_DATA names no folder of data sets")
+    return Path(os.environ["TORCHBANDIT_DATA"])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
