@@ -33,7 +33,8 @@ class Normal(Likelihood):
         shrink = 1 / (v + self.variance.to(v.dtype))
         return shrink * (reward - m), shrink
 
-    laplace_update = moment_update
+    # The exact step is closed too. A step by the prior's variance would diverge once that is twice the noise's.
+    explicit_update = laplace_update = moment_update
 
     def log_predictive(self, m: Tensor, v: Tensor, reward: Tensor) -> Tensor:
         total = v + self.variance.to(v.dtype)
