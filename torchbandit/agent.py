@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from torchbandit import checks
-from torchbandit.compiling import Runner
+from torchbandit.compiling import Runner, full_precision
 from torchbandit.filters import Filter, Posterior
-from torchbandit.filters.inputs import Rounds, full_precision
+from torchbandit.filters.inputs import Rounds
 from torchbandit.filters.stateful import Snapshotting
 from torchbandit.functional import ranking
 from torchbandit.functional.gaussian import Projection
@@ -93,22 +93,19 @@ class Agent(Snapshotting):
         `mask [..., A]` or `[A]` is `True` for the arms on offer. With `top_k`, return that many different arms
         `[..., top_k]`, best first.
         """
-        request = self._check_request(context, mask, arm_features, top_k)
-        with torch.no_grad(), full_precision(request[0].device):
-            return self._run(Agent._select, self, *request, top_k)[0]
+        return self._run.infer(Agent._select, self, *self._check_request(context, mask, arm_features, top_k), top_k)
 
     def update(self, context: Any, action: Any, reward: Any, dt: Any = 1.0, *, arm_features: Any = None) -> Tensor:
         """Learn from one round or from many, as `Filter.update` does. A late reward takes `dt=0`."""
         belief = self.filter
         rounds = belief.check_rounds(self._checked_features(context), action, reward, dt, arm_features)
-        with torch.no_grad(), full_precision(rounds.reward.device):
-            if belief.is_one_step(rounds):
-                return self._run(Agent._update, self, *rounds)[0]
-            log_prob = belief.update(*rounds[:4], arm_features=rounds.arm_features)
-            actions = rounds.action.reshape(-1, *belief.batch_shape)
-            self.plays.scatter_add_(0, actions, torch.ones_like(actions))
-            self.round.add_(len(actions))
-            return log_prob
+        if belief.is_one_step(rounds):
+            return self._run.infer(Agent._update, self, *rounds)
+        log_prob = belief.update(*rounds[:4], arm_features=rounds.arm_features)
+        actions = rounds.action.reshape(-1, *belief.batch_shape)
+        self.plays.scatter_add_(0, actions, torch.ones_like(actions))
+        self.round.add_(len(actions))
+        return log_prob
 
     def advance(self, dt: Any = 1.0) -> None:
         """Let `dt` pass with no data."""
@@ -195,7 +192,8 @@ class Agent(Snapshotting):
 
     def count(self, action: Tensor) -> None:
         """Record one round's plays."""
-        self.plays.add_(one_hot(action, len(self.plays)))
+        plays = self.plays
+        plays.add_(one_hot(action, plays.shape[0]))
         self.round.add_(1)
 
     def _select(self, *request: Any) -> tuple[Tensor]:

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import psutil
@@ -51,6 +52,8 @@ def check_memory(what: str, needed: float, device: torch.device | str | None) ->
 def as_tensor(name: str, value: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Return `value` as a tensor on `device`. Numbers, lists and arrays are moved there; a tensor must be there."""
     if not isinstance(value, Tensor):
+        if type(value) is float and dtype is not None:  # Twice as fast as the general way.
+            return torch.scalar_tensor(value, dtype=dtype, device=device)
         try:
             return torch.as_tensor(value, dtype=dtype, device=device)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -85,21 +88,24 @@ def check_values(name: str, value: Tensor, valid: Tensor, requirement: str) -> N
 
 def check_range(name: str, value: Tensor, low: float, high: float, requirement: str) -> None:
     """Refuse NaN and values outside `[low, high]`."""
-    # A live service pays for this on every call, and for a few values Python is faster than torch.
-    if value.ndim == 0 and low <= value.item() <= high:
-        return
-    if value.ndim == 1 and len(value) <= 32 and all(low <= x <= high for x in value.tolist()):
-        return
-    check_values(name, value, (value >= low) & (value <= high), requirement)
+    if value.ndim or not low <= value.item() <= high:
+        check_values(name, value, (value >= low) & (value <= high), requirement)
 
 
 def check_finite(name: str, value: Tensor) -> None:
-    check_range(name, value, -LARGEST_INPUT, LARGEST_INPUT, "finite and at most 1e15 in size")
+    # A live service pays for this on every call, and for a few values Python is faster than torch.
+    if value.ndim != 1 or value.numel() > 256 or not math.hypot(*value.tolist()) <= LARGEST_INPUT:
+        check_range(name, value, -LARGEST_INPUT, LARGEST_INPUT, "finite and at most 1e15 in size")
+
+
+@lru_cache(maxsize=64)
+def _is_reward(supports: Callable[[Tensor], Tensor], value: float) -> bool:
+    return abs(value) <= LARGEST_INPUT and bool(supports(torch.scalar_tensor(value, dtype=torch.float64)))
 
 
 def check_rewards(reward: Tensor, supports: Callable[[Tensor], Tensor], support: str) -> None:
     """Refuse rewards that the likelihood can't produce. NaN means "not observed"."""
-    if reward.ndim == 0 and (math.isnan(value := reward.item()) or (abs(value) <= LARGEST_INPUT and supports(reward))):
+    if reward.ndim == 0 and _is_reward(supports, reward.item()):
         return
     check_values("reward", reward, supports(reward) | reward.isnan(), f"{support}, or NaN if not observed")
     check_finite("reward", reward.nan_to_num(0.0, math.inf, -math.inf))

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from torchbandit import checks
 from torchbandit.agent import Agent
-from torchbandit.compiling import Runner, compiler_available
+from torchbandit.compiling import Runner, compiler_available, full_precision
 from torchbandit.envs import Environment, Round
 from torchbandit.filters import ParticleFilter
-from torchbandit.filters.inputs import full_precision
 from torchbandit.filters.stateful import Snapshotting
 
 _BLOCK = 128  # Rounds recorded between two copies into the result. It is fixed, so the rounds never shape a graph.

@@ -6,6 +6,6 @@ the same structure share a graph, whatever their seeds and settings.
 """
 
 from torchbandit.compiling.contents import Contents
-from torchbandit.compiling.runner import Runner, compiler_available
+from torchbandit.compiling.runner import Runner, compiler_available, full_precision
 
-__all__ = ["Contents", "Runner", "compiler_available"]
+__all__ = ["Contents", "Runner", "compiler_available", "full_precision"]

@@ -22,10 +22,14 @@ class Contents:
         self.values = list(map(getitem, self.holders, self.names))
         self.tensor_slots = [(held, name) for held, name in slots if isinstance(held[name], Tensor)]
         self.tensors = [held[name] for held, name in self.tensor_slots]
+        self.parameters = [x for x in self.tensors if isinstance(x, nn.Parameter)]  # Their `data` can be swapped.
+        self.addresses = [x.data_ptr() for x in self.parameters]
 
     def unchanged(self) -> bool:
         """Say whether nothing has been assigned since. Writing into a tensor is not a change."""
-        return all(map(is_, map(getitem, self.holders, self.names), self.values))
+        return all(map(is_, map(getitem, self.holders, self.names), self.values)) and (
+            not self.parameters or self.addresses == [x.data_ptr() for x in self.parameters]
+        )
 
     def description(self) -> Hashable:
         return tuple(zip(self.names, map(_describe, self.values), strict=True))

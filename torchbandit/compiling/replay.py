@@ -4,7 +4,7 @@ On a GPU that is a CUDA graph. On a CPU it is the same idea: the kernel calls of
 arguments, and made again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -17,28 +17,32 @@ Call = Callable[[], Any]
 
 
 class Replay:
-    """Runs `graph(tensors)` any number of times, for what it writes into `tensors`."""
+    """Runs `graph(tensors)` any number of times. Each run overwrites the `outputs` of the last."""
 
     def __init__(self, graph: Callable[[list[Tensor]], Any], tensors: list[Tensor]) -> None:
-        self.graph, self.tensors = graph, tensors
-        self.calls: list[Call] | None = None
+        self.graph, self.tensors = graph, [x.detach() for x in tensors]
+        self.calls: list[Call] = []
+        self.outputs: Sequence[Tensor] = ()
 
     def __call__(self, times: int) -> None:
-        if self.calls is None and times:
-            self.calls = self._capture() if self.tensors[0].is_cuda else self._record()
+        if times and not self.calls:
+            with torch.inference_mode(False):  # What is allocated now is written to later, in any mode.
+                self.calls = self._capture() if self.tensors[0].is_cuda else self._record()
             times -= 1
-        for call in (self.calls or []) * times:
+        for call in self.calls * times:
             call()
 
     def _run(self) -> None:
-        self.graph(self.tensors.copy())
+        self.outputs = self.graph(self.tensors.copy())
 
     def _capture(self) -> list[Call]:
         """Run once, which warms every kernel up. Capturing then runs nothing."""
         self._run()
-        captured = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self.tensors[0].device), torch.cuda.graph(captured):
+        results, captured = self.outputs, torch.cuda.CUDAGraph()
+        with torch.cuda.device(self.tensors[0].device), torch.cuda.graph(captured, capture_error_mode="thread_local"):
             self._run()
+        for output, result in zip(self.outputs, results, strict=True):
+            output.copy_(result)
         return [captured.replay]
 
     def _record(self) -> list[Call]:

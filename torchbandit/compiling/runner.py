@@ -2,14 +2,17 @@
 
 import os
 import shutil
+import threading
 import warnings
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchbandit.compiling.contents import Contents
+from torchbandit.compiling.replay import Replay
 
 Function = Callable[..., Any]
 _graphs: dict[Hashable, Function] = {}
@@ -19,6 +22,12 @@ def compiler_available() -> bool:
     """Say whether Inductor will find a C++ compiler."""
     names = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
     return any(shutil.which(name) for name in names)
+
+
+def full_precision(device: torch.device) -> Any:
+    """Turn autocast off, which would run the filter's products in half precision."""
+    autocasting = device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if autocasting else nullcontext()
 
 
 class Runner:
@@ -31,7 +40,8 @@ class Runner:
     def __init__(self, enabled: bool = False) -> None:
         self.enabled = enabled
         self._bound: dict[Hashable, tuple[Contents, Function]] = {}
-        self._replay: Any = None
+        self._replays: dict[Hashable, tuple[Contents, Replay, list[tuple[int, Tensor]]]] = {}
+        self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.enabled,)
@@ -42,10 +52,25 @@ class Runner:
             warnings.warn("no C++ compiler was found, so torchbandit runs eagerly", stacklevel=3)
 
     def __call__(self, function: Function, module: nn.Module, *args: Any) -> Any:
+        """Make one call, which is differentiable if gradients are on."""
         if not self.enabled:
             return function(module, *args)
-        graph, tensors = self.bind(function, module, args)
+        graph, tensors = self._bind(function, module, args)
         return graph(tensors)
+
+    def infer(self, function: Function, module: nn.Module, *args: Any) -> Tensor:
+        """Return the only result of a call that needs no gradient. Threads take turns. `args[0]` is a tensor."""
+        with self._lock:
+            if not self.enabled:
+                with torch.inference_mode(), full_precision(args[0].device):
+                    (result,) = function(module, *args)
+                return result.clone()  # This makes it an ordinary tensor again.
+            _, replay, slots = self._replay(function, module, args)
+            for place, slot in slots:
+                given = args[place]
+                slot.copy_(given.detach() if given.requires_grad else given)
+            replay(1)
+            return replay.outputs[0].clone()
 
     def repeat(self, times: int, function: Function, module: nn.Module, *args: Any) -> None:
         """Make the same call several times, for what it writes into its arguments, which must be contiguous."""
@@ -53,23 +78,29 @@ class Runner:
             for _ in range(times):
                 function(module, *args)
             return
-        graph, tensors = self.bind(function, module, args)
+        graph, tensors = self._bind(function, module, args)
         for _ in range(times):
             graph(tensors.copy())
 
     def replayable(self, function: Function, module: nn.Module) -> Callable[[int], None]:
-        """Return a faster `repeat`, for a function that writes into the module alone. It serves until the module changes."""
+        """Return a faster `repeat`, for a function of the module alone. It serves until the module changes."""
         if not self.enabled:
             return lambda times: self.repeat(times, function, module)
-        from torchbandit.compiling.replay import Replay
+        return self._replay(function, module, ())[1]
 
-        graph, tensors = self.bind(function, module, ())
-        signature = (graph, *(x.data_ptr() for x in tensors))
-        if self._replay is None or self._replay[0] != signature:
-            self._replay = signature, Replay(graph, tensors)
-        return self._replay[1]
+    def _replay(self, function: Function, module: nn.Module, args: tuple[Any, ...]) -> tuple[Contents, Replay, Any]:
+        """Return the replay of this call, and the slot into which each tensor among `args` must first be copied."""
+        key = (function, *[(x.shape, x.dtype) if isinstance(x, Tensor) else x for x in args])
+        found = self._replays.get(key)
+        if found is None or not found[0].unchanged():
+            contents = Contents(module)
+            with torch.inference_mode(False), torch.no_grad(), full_precision(contents.tensors[0].device):
+                own = tuple(x.new_zeros(x.shape) if isinstance(x, Tensor) else x for x in args)
+                slots = [(place, x) for place, x in enumerate(own) if isinstance(x, Tensor)]
+                found = self._replays[key] = contents, Replay(*self._bind(function, module, own)), slots
+        return found
 
-    def bind(self, function: Function, module: nn.Module, args: tuple[Any, ...]) -> tuple[Function, list[Tensor]]:
+    def _bind(self, function: Function, module: nn.Module, args: tuple[Any, ...]) -> tuple[Function, list[Tensor]]:
         """Return the graph for this call, compiling it if it is new, and the list of its inputs."""
         kinds = [(x.shape, x.dtype, x.device, x.requires_grad) if isinstance(x, Tensor) else x for x in args]
         key = (id(module), function, torch.is_grad_enabled(), *kinds)

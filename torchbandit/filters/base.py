@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from torchbandit import checks
-from torchbandit.compiling import Runner
+from torchbandit.compiling import Runner, full_precision
 from torchbandit.dynamics import Dynamics, Static
-from torchbandit.filters.inputs import Inputs, Rounds, full_precision
+from torchbandit.filters.inputs import Inputs, Rounds
 from torchbandit.filters.posterior import Posterior, SharedPosterior
 from torchbandit.filters.prior import Prior
 from torchbandit.filters.stateful import State, Stateful
@@ -107,7 +107,7 @@ class Filter(Stateful):
 
     @property
     def num_arms(self) -> int:
-        return len(self._buffers["arms"])  # type: ignore[arg-type]
+        return self._buffers["arms"].shape[0]  # type: ignore[union-attr]
 
     @property
     def inputs(self) -> Inputs:
@@ -141,9 +141,9 @@ class Filter(Stateful):
         A NaN reward means "not observed": time passes, and its log probability is 0.
         """
         rounds = self.check_rounds(context, action, reward, dt, arm_features)
+        if self.is_one_step(rounds):
+            return self._run.infer(Filter.absorb, self, *rounds)
         with torch.no_grad(), full_precision(rounds.reward.device):
-            if self.is_one_step(rounds):
-                return self._run(Filter.absorb, self, *rounds)[0]
             log_prob, state = self._scan(self.state, rounds)
             self.store(state)
             return log_prob
@@ -245,8 +245,8 @@ class Filter(Stateful):
         projection = projection or self._project(state, one.context.movedim(-1, 0).contiguous())
         observed = one.reward == one.reward
         # 1 is a reward that every likelihood allows, so nothing that is masked out can be NaN.
-        log_prob, state = self._condition(state, projection, one.action, torch.where(observed, one.reward, 1), observed)
-        return torch.where(observed, log_prob, 0), self._pass_time(state._replace(seen=state.seen | observed), one.dt)
+        log_prob, state = self._condition(state, projection, one.action, torch.where(observed, one.reward, 1.0), observed)
+        return torch.where(observed, log_prob, 0.0), self._pass_time(state._replace(seen=state.seen | observed), one.dt)
 
     def _steps_through(self, dt: Number) -> bool:
         return isinstance(dt, Tensor) and self.dynamics.whole_rounds

@@ -71,9 +71,9 @@ class GaussianFilter(Filter):
         assert projection.gain is not None
         likelihood, m, v = self.likelihood, pick(projection.mean, action), pick(projection.variance, action)
         step, shrink = getattr(likelihood, self.rule)(m, v, reward)
-        played = one_hot(action, len(state.loc)) & observed
+        played = one_hot(action, state.loc.shape[0]) & observed
         by_category = (played[:, None], played[:, None, None]) if self.categories else (played, played)
-        step, shrink = torch.where(by_category[0], step, 0), torch.where(by_category[1], shrink, 0)
+        step, shrink = torch.where(by_category[0], step, 0.0), torch.where(by_category[1], shrink, 0.0)
         loc, cov = gaussian.condition(state.loc, state.cov, projection.gain, step, shrink)
         return likelihood.log_predictive(m, v, reward), state._replace(loc=loc, cov=cov)
 

@@ -1,6 +1,5 @@
 """Turn what users pass to a filter into tensors of the right kind, or say what is wrong with it."""
 
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +9,6 @@ from torchbandit import checks
 from torchbandit.dynamics import Dynamics
 from torchbandit.likelihoods import Likelihood
 from torchbandit.settings import Number
-
-
-def full_precision(device: torch.device) -> Any:
-    """Turn autocast off, which would run the filter's products in half precision."""
-    autocasting = device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if autocasting else nullcontext()
 
 
 class Rounds(NamedTuple):

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from torchbandit.compiling import Contents, Runner
-from torchbandit.filters.inputs import Rounds, full_precision
+from torchbandit.compiling import Contents, Runner, full_precision
+from torchbandit.filters.inputs import Rounds
 from torchbandit.filters.stateful import State
 
 SEGMENT = 32

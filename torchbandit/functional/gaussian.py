@@ -31,7 +31,7 @@ def project(loc: Tensor, cov: Tensor, context: Tensor, categories: int | None) -
         return _project_requests(loc, cov, context, categories)
     if categories is None:
         gain = torch.linalg.vecdot(cov, context, dim=2)
-        variance = torch.linalg.vecdot(gain, context, dim=1).clamp(min=0)
+        variance = torch.linalg.vecdot(gain, context, dim=1).relu()
         return Projection(context, torch.linalg.vecdot(loc, context, dim=1), variance, gain)
     blocks = (categories, -1)
     gain = (cov.unflatten(2, blocks) * context).sum(3)

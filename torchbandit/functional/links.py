@@ -39,15 +39,14 @@ def _rare_side(m: Tensor, v: Tensor, mixture: Tensor) -> tuple[Tensor, ...]:
     Past `m = -v/2` it uses `Z(m) = exp(m + v/2) Z(-m - v)`, which is exact. The mixture is then never asked for the
     far tail, where its Gaussian decay would be wrong.
     """
-    log_weights, variances = spread_over(mixture, m.ndim).to(m.dtype)
+    log_weights, variances = spread_over(mixture, m.ndim).to(dtype=m.dtype).unbind()
     distance = torch.where(m > 0, m, -m)  # Unlike abs, this keeps a gradient at 0, where every filter starts.
     tilt = torch.sub(distance, v, alpha=0.5).relu()
     scale = (variances + v).rsqrt()
-    z = (2 * tilt - distance) * scale
+    z = (tilt + tilt - distance) * scale
     log_cdf = torch.special.log_ndtr(z)
     terms = log_weights + log_cdf
-    log_mixture = terms.logsumexp(0)
-    return log_mixture - tilt, tilt, scale, z, log_cdf, terms - log_mixture
+    return terms.logsumexp(0) - tilt, tilt, scale, z, log_cdf, terms
 
 
 def logistic_log_predictive(m: Tensor, v: Tensor, mixture: Tensor) -> Tensor:
@@ -58,9 +57,9 @@ def logistic_log_predictive(m: Tensor, v: Tensor, mixture: Tensor) -> Tensor:
 
 def logistic_moments(m: Tensor, v: Tensor, mixture: Tensor) -> tuple[Tensor, Tensor]:
     """Return `step` and `shrink` under the logistic link."""
-    log_rare, tilt, scale, z, log_cdf, log_shares = _rare_side(m, v, mixture)
+    log_rare, tilt, scale, z, log_cdf, terms = _rare_side(m, v, mixture)
     slopes, curvatures = normal_hazard(z, log_cdf)
-    shares, slopes = log_shares.exp(), slopes * scale
+    shares, slopes = (terms - (log_rare + tilt)).exp(), slopes * scale
     step = (shares * slopes).sum(0)
     shrink = (shares * (curvatures * scale * scale - (slopes - step) ** 2)).sum(0).clamp(min=0)
     step = torch.where(tilt > 0, 1 - step, step)
@@ -78,9 +77,9 @@ def logistic_mode(m: Tensor, v: Tensor) -> Tensor:
     reflected = -m - v
     start = torch.maximum(m, reflected)
     log_target = softplus(v.log() - start - 0.3)
-    a = start + log_target - log_target * log_target.log1p() / (2 + log_target)
+    a = start + log_target - log_target * log_target.log1p() / (2.0 + log_target)
     for _ in range(3):
         miss = torch.sigmoid(-a)
         move = v * miss
-        a = torch.addcdiv(a, start + move - a, torch.addcmul(move + 1, move, miss, value=-1))
+        a = torch.addcdiv(a, start + move - a, torch.addcmul(move + 1.0, move, miss, value=-1))
     return torch.where(m < reflected, -a, a)

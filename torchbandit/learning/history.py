@@ -7,8 +7,8 @@ from torch import Tensor
 
 from torchbandit import checks
 from torchbandit.agent import Agent
+from torchbandit.compiling import full_precision
 from torchbandit.filters import Filter
-from torchbandit.filters.inputs import full_precision
 from torchbandit.filters.stateful import Snapshotting, State
 
 _CONTEXTS_AT_ONCE = 1 << 14

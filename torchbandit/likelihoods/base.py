@@ -54,16 +54,16 @@ class Likelihood(Configurable):
     def explicit_update(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
         """Return `step` and `shrink` by Eq. 9 and 11 of Xu et al., with both derivatives taken at `m`."""
         slope, curvature = self.derivatives(m, reward)
-        return slope, curvature / (1 + curvature * v)
+        return slope, curvature / (1.0 + curvature * v)
 
     def laplace_update(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
         """Return `step` and `shrink` for the true mode and the curvature there."""
         mode = self.mode(m.detach(), v.detach(), reward).detach()
         # One more Newton step, from a fixed point, carries the gradient that the implicit function theorem gives.
         slope, curvature = self.derivatives(mode, reward)
-        step = torch.addcmul(slope, curvature, mode - m) / (1 + curvature * v)
+        step = torch.addcmul(slope, curvature, mode - m) / (1.0 + curvature * v)
         curvature = self.derivatives(torch.addcmul(m, v, step), reward)[1]
-        return step, curvature / (1 + curvature * v)
+        return step, curvature / (1.0 + curvature * v)
 
     def moment_update(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
         """Return `step` and `shrink` that match the exact posterior's mean and variance."""

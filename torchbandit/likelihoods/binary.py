@@ -10,7 +10,7 @@ from torchbandit.likelihoods.base import Likelihood
 
 
 def _sign(reward: Tensor) -> Tensor:
-    return 2 * reward - 1
+    return 2.0 * reward - 1.0
 
 
 class Binary(Likelihood):
