@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchbandit.functional.linalg import pick, spread_over
+from torchbandit.functional.linalg import spread_over
 
 Derivatives = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -60,8 +60,3 @@ def tilted_moments(
     centre = (shares * z).sum(0)
     variance = (shares * (z - centre) ** 2).sum(0)
     return terms.logsumexp(0) - 0.5 * math.log(2 * math.pi), centre / deviation, (1 - variance) / v
-
-
-def best_of(candidates: Tensor, objective: Tensor) -> Tensor:
-    """Return the candidate `[K, ..., *batch]` with the highest `objective [K, *batch]`; NaN never wins."""
-    return pick(candidates, objective.nan_to_num(-math.inf).argmax(0))

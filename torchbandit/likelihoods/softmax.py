@@ -47,25 +47,32 @@ class Softmax(Likelihood):
         return torch.where(reward.isnan(), reward, (values * one_hot(reward, self.num_categories)).sum(0))
 
     def explicit_update(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
-        m, v, chosen = self._categories_last(m, v, reward)
-        return _categories_first(categorical.derivatives(m, chosen)[0], categorical.shrink_at(m, v, chosen))
+        m, v, chosen = self._differences(m, v, reward)
+        return _for_each_category(categorical.derivatives(m, chosen)[0], categorical.shrink_at(m, v, chosen))
 
     def laplace_update(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
-        m, v, chosen = self._categories_last(m, v, reward)
+        m, v, chosen = self._differences(m, v, reward)
         step = categorical.mode_step(m, v, chosen)
-        return _categories_first(step, categorical.shrink_at(m + (v * step.unsqueeze(-2)).sum(-1), v, chosen))
+        return _for_each_category(step, categorical.shrink_at(m + (v * step.unsqueeze(-2)).sum(-1), v, chosen))
 
     def _integrate(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        m, v, chosen = self._categories_last(m, v, reward)
+        m, v, chosen = self._differences(m, v, reward)
         log_evidence, step, shrink = categorical.tilted_moments(
             m, v, chosen, categorical.mode_step(m, v, chosen), self.points.to(m.dtype)
         )
-        return log_evidence, *_categories_first(step, shrink)
+        return log_evidence, *_for_each_category(step, shrink)
 
-    def _categories_last(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        chosen = one_hot(reward, self.num_categories).to(m.dtype)
+    def _differences(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the arguments that `categorical` takes."""
+        chosen, rows = one_hot(reward, self.num_categories).to(m.dtype), v[:-1] - v[-1]
+        m, v = m[:-1] - m[-1], rows[:, :-1] - rows[:, -1:]
         return m.movedim(0, -1), v.movedim((0, 1), (-2, -1)), chosen.movedim(0, -1)
 
 
-def _categories_first(step: Tensor, shrink: Tensor) -> tuple[Tensor, Tensor]:
-    return step.movedim(-1, 0), shrink.movedim((-2, -1), (0, 1))
+def _for_each_category(step: Tensor, shrink: Tensor) -> tuple[Tensor, Tensor]:
+    """Turn the gains of the differences into those of the activations themselves."""
+
+    def with_last(x: Tensor) -> Tensor:
+        return torch.cat([x, -x.sum(-1, keepdim=True)], -1).movedim(-1, 0)
+
+    return with_last(step), with_last(with_last(shrink))
