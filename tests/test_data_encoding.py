@@ -32,6 +32,7 @@ def test_constant_columns_are_zero_and_outliers_are_clipped():
 def test_features_and_their_names(fitted):
     features, contexts = fitted
     assert features.columns == ["age", "Home City"]
+    assert features.describe() == "Numbers: 'age'\nCategories: 'Home City'\nLeft out: 'id' (id)"
     assert dict(zip(features.names, contexts.T.tolist(), strict=True)) == {
         "age": [0, 0, 1, 0, 0],
         "age is missing": [0, 1, 0, 0, 0],
@@ -68,7 +69,7 @@ def test_bad_new_rows_are_refused(fitted, form):
             fitted[0].encode(form([good, good | {"age": bad}]))
 
 
-@pytest.mark.parametrize("texts", [["1.2.3", "1.10.0"], ["18-24", "25-34"], ["A", "a"], ["1_2", "3_4"]])
+@pytest.mark.parametrize("texts", [["1.2.3", "1.10.0"], ["18-24", "25-34"], ["A", "a"], ["1_2", "3_4"], ["3G", "4G"]])
 def test_codes_are_categories(texts):
     assert set(FeatureEncoding.fit(pd.DataFrame({"x": texts}))[0].names[:-1]) == {f"x={text}" for text in texts}
 

@@ -1,13 +1,9 @@
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
 from torchbandit.data import load_labelled
-
-REAL_DATA = Path(__file__).parents[1] / "../shared/data"
 
 
 @pytest.fixture
@@ -99,6 +95,9 @@ def test_ids_and_timestamps_are_features_only_by_name(load):
         ("x,class\n$1,a\n$2,b\n", "column 'x', row 2: .* is not a plain number"),
         ('x,class\n987,a\n"1,234",b\n', "column 'x', row 3: '1,234' is ambiguous"),
         ("x;class\n1,5;a\n2,5;a\nabc;b\n", "column 'x', row 4: 'abc'"),
+        pytest.param(
+            "x,class\n" + "".join(f"{n}kg,{n % 2}\n" for n in range(12)), "row 2: '0kg' is not a plain", id="kg"
+        ),
         ("x,class\n1,a\ninf,b\n", "row 3: 'inf' is infinite"),
     ],
 )
@@ -114,7 +113,6 @@ def test_named_features_spare_the_other_columns_and_exclude_the_label(load):
         load(text, features=["x", "class"])
 
 
-@pytest.mark.skipif(not REAL_DATA.is_dir(), reason="needs the public data sets")
 @pytest.mark.parametrize(
     ("name", "label", "shape", "classes"),
     [
@@ -129,7 +127,7 @@ def test_named_features_spare_the_other_columns_and_exclude_the_label(load):
         ("ekf5000/statlog.csv.gz", "-1", (5000, 10), 7),
     ],
 )
-def test_public_data_sets(name, label, shape, classes):
-    table = load_labelled(REAL_DATA / name, label)
+def test_public_data_sets(real_data, name, label, shape, classes):
+    table = load_labelled(real_data / name, label)
     assert (table.contexts.shape, len(table.arms), table.encoding.dropped) == (shape, classes, {})
     assert table.contexts.abs().max() <= 5

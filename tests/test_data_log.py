@@ -1,5 +1,4 @@
 from datetime import UTC, datetime
-from pathlib import Path
 
 import duckdb
 import pytest
@@ -8,7 +7,6 @@ from torch.testing import assert_close
 
 from torchbandit.data import load_log
 
-REAL_DATA = Path(__file__).parents[1] / "../shared/data"
 ROLES = {"action": "item", "reward": "click", "propensity": "p"}
 LOG = "when,item,click,p,age\n40,007,true,0.5,30\n10,7,,0.25,10\n10,NA,False,1,20\n70,7,1,0.125,20\n"
 
@@ -111,10 +109,9 @@ def test_one_column_cannot_play_two_roles(load):
         load(LOG, reward="p")
 
 
-@pytest.mark.skipif(not REAL_DATA.is_dir(), reason="needs the public data sets")
-def test_open_bandit_sample():
+def test_open_bandit_sample(real_data):
     log = load_log(
-        REAL_DATA / "obd/bts/all/all.csv.gz", action="item_id", reward="click", propensity="propensity_score"
+        real_data / "obd/bts/all/all.csv.gz", action="item_id", reward="click", propensity="propensity_score"
     )
     assert (len(log.actions), len(log.arms), log.rewards.sum()) == (10000, 80, 42)
     assert log.encoding.dropped == {"Unnamed: 0": "row number", "timestamp": "timestamp"}

@@ -1,10 +1,8 @@
-import bz2
-import gzip
-import lzma
 import subprocess
 import sys
 
 import duckdb
+import pandas as pd
 import pytest
 
 from torchbandit.data import read_table, table, text_cell
@@ -42,10 +40,11 @@ def test_spellings_give_the_clean_table(tmp_path, spelling, header):
     assert read_table(write(tmp_path, SPELLINGS[spelling]), header=header).to_dict("list") == COLUMNS
 
 
-@pytest.mark.parametrize(("suffix", "codec"), [("gz", gzip), ("bz2", bz2), ("XZ", lzma)])
-def test_compressed_files(tmp_path, suffix, codec):
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "XZ", "zip", "tar.gz"])
+def test_compressed_files(tmp_path, suffix):
     path = tmp_path / f"table.csv.{suffix}"
-    path.write_bytes(codec.compress(CLEAN.encode()))
+    pd.DataFrame(COLUMNS).to_csv(path, index=False)
+    assert b"price,city" not in path.read_bytes()
     assert read_table(path).to_dict("list") == COLUMNS
     path.write_bytes(path.read_bytes()[:30])
     with pytest.raises(ValueError, match="cannot read"):

@@ -11,7 +11,6 @@ from running import ROOT, SMALL_ENV, curves, run, summary, write_config
 from torchbandit.training.config import read_yaml
 from torchbandit.training.experiment import Experiment
 
-DATA = ROOT.parent / "shared" / "data"
 OWN_CLASSES = """
 import torch
 import torchbandit as tb
@@ -126,6 +125,10 @@ def test_functions_dtypes_and_anchors_in_a_config():
         ("{}", "--agents.default.filter.prior_varience 2", "did you mean 'prior_variance'"),
         ("{}", "--agents.defualt.policy UCB1", "did you mean 'default'"),
         ("{}", "--agents.default.policy BayesUBC", "did you mean 'BayesUCB'"),
+        ("{}", "--agents.default.policy MomentFilter", "unknown class 'MomentFilter': it takes BayesUCB"),
+        ("{}", "--agents.default.policy.quantile 0.9", "has 'quantile' but no class_path"),
+        ("{}", "--agents.default.policy Policy", "Policy must define score"),
+        ("{}", "--env.dim 100000", "GB"),
         ("{}", "--agents.default.policy nowhere.Policy", "can't import 'nowhere.Policy'"),
         ("{}", "--agents.default.policy pathlib.Path", "subclass of Policy"),
         ("{}", "--agents.default.filter.num_arms 3", "agents.default doesn't fit"),
@@ -173,6 +176,13 @@ def test_the_encoder_option_trains_a_neural_default_beside_the_linear_one():
     assert torch.load("out/checkpoint.pt")["state_dict"]["players.0.learner.steps_taken"] == 2
 
 
+def test_learnable_settings_are_trained():
+    drift = {"class_path": "RandomWalk", "init_args": {"variance": 0.1, "learnable": True}}
+    agent = {"filter": {"class_path": "MomentFilter", "init_args": {"dynamics": drift}}}
+    run(write_config("c.yaml", rounds=17, agents={"a": agent}), "--out", "out")
+    assert torch.load("out/checkpoint.pt")["state_dict"]["players.0.learner.steps_taken"] > 0
+
+
 def test_the_mushroom_config_pays_in_its_own_units():
     table = write_table(classes=("e", "p"))
     run(ROOT / "configs" / "mushroom.yaml", "--data", table, "--label", "Class", "--out", "out", "--compile", "false")
@@ -188,9 +198,8 @@ def test_names_stay_text_and_inside_the_folder():
     assert len(list(Path("deep/out/tensorboard").iterdir())) == len(names)
 
 
-@pytest.mark.skipif(not DATA.exists(), reason="needs the real data sets")
 @pytest.mark.parametrize(("name", "label"), [("weather.csv.gz", "target"), ("shuttle.trn.gz", "-1")])
-def test_raw_tables_are_learned(name, label):
-    run("--data", DATA / name, "--label", label, "--rounds", 400, "--agents.static", "null", "--out", "out")
+def test_raw_tables_are_learned(real_data, name, label):
+    run("--data", real_data / name, "--label", label, "--rounds", 400, "--agents.static", "null", "--out", "out")
     agents = summary("out")["agents"]
     assert agents["default"]["reward"] > 1.25 * agents["uniform"]["reward"]

@@ -1,14 +1,14 @@
 import copy
-import importlib
 
 import numpy as np
 import pytest
 import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from running import ROOT, curves, scalars, summary
+from running import curves, scalars, summary
 
 import torchbandit as tb
+from experiments import loop_overhead
 from torchbandit import compiling
 from torchbandit.training import board, online
 from torchbandit.training.baselines import label_baselines
@@ -100,7 +100,9 @@ def test_agents_face_the_same_draws_and_nothing_else_changes():
 def test_an_encoder_trains_in_mixed_precision_and_the_filter_stays_out_of_it():
     player, seen = neural(), set()
     before = copy.deepcopy(player.encoder.state_dict())
-    player.encoder.layers[0].register_forward_hook(lambda _, inputs, output: seen.add(output.dtype))
+    next(x for x in player.encoder.modules() if isinstance(x, torch.nn.Linear)).register_forward_hook(
+        lambda _, inputs, output: seen.add(output.dtype)
+    )
     learners = {"net": tb.OnlineLearner(player, steps=1, seed=0)}
     mixed = tb.compare(
         {"net": player, "a": agent()}, bandit(), 20, precision="bf16-mixed", learners=learners, compile=False
@@ -173,7 +175,6 @@ def test_baselines_match_their_definitions(delay):
     assert rules["uniform"]["cumulative_regret"][-1] == pytest.approx(40 * 2 / 3)
 
 
-def test_the_overhead_benchmark_runs(capsys, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    importlib.import_module("experiments.loop_overhead").main(["--quick"])
+def test_the_overhead_benchmark_runs(capsys):
+    loop_overhead.main(["--quick"])
     assert "Lightning and TensorBoard" in capsys.readouterr().out

@@ -172,8 +172,9 @@ def test_two_processes_shard_pool_average_and_resume():
     assert (totals["regret"], totals["regret_se"]) == pytest.approx((pooled.mean().item(), pooled.std().item() / 2))
     assert curves("whole").filter(like="share_").sum(axis=1).to_numpy() == pytest.approx(1)
 
-    weight = "rollout.agent.encoder.layers.0.weight/"
-    assert torch.equal(*(state[f"players.1.{weight}"] for state in saved))
-    assert not torch.equal(saved[0][f"players.1.{weight}"], shard.agents["shared"].encoder.layers[0].weight)
-    for key in "env.key", "agent.key", "agent.encoder.stacked.layers.0.weight":
+    for name, untrained in shard.agents["shared"].encoder.named_parameters():
+        first, second = (state[f"players.1.rollout.agent.encoder.{name}/"] for state in saved)
+        assert torch.equal(first, second) and not torch.equal(first, untrained)
+    own = [f"agent.encoder.{name}" for name, _ in shard.agents["own"].encoder.named_parameters()]
+    for key in "env.key", "agent.key", *own:
         assert not torch.equal(*(state[f"players.2.rollout.{key}/"] for state in saved))

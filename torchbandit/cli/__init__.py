@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     name, show_traceback = vars(args).pop("command"), vars(args).pop("traceback")
     try:
         module.main(args)
-    except (ValueError, TypeError, OSError, MemoryError) as error:
+    except (ValueError, TypeError, OSError, MemoryError, NotImplementedError) as error:
         if show_traceback:
             raise
         parser.exit(1, f"torchbandit {name}: error: {' '.join(str(error).splitlines())}\n")

@@ -68,7 +68,10 @@ def holds_numbers(column: pd.Series) -> bool:
     if pd.api.types.is_numeric_dtype(column):
         return True
     texts = sample_texts(column)
-    numbers = [text for text in texts if looks_like_number(text)]
+    # A unit that touches its number, as in "12kg", shows by ending every cell. A few such texts are codes, like "4G".
+    endings = {re.sub(r".*\d", "", text) for text in texts}
+    unit = endings.pop() if len(endings) == 1 and len(set(texts)) > 10 else ""
+    numbers = [text for text in texts if looks_like_number(text.removesuffix(unit))]
     # Many different numbers among a few different words are measurements with a placeholder, however common it is.
     return len(numbers) > len(texts) / 2 or len(set(numbers)) > max(10, 0.8 * len(set(texts)))
 

@@ -17,6 +17,8 @@ MAX_FEATURES = 2048
 MAX_CATEGORIES = 100
 MAX_CONTEXT_VALUES = 500_000_000
 
+_NAMES_SHOWN = 30
+
 Row = Mapping[str, Any]
 _READERS = {"number": read_numbers, "date": read_seconds}
 
@@ -89,6 +91,19 @@ class FeatureEncoding:
             return torch.from_numpy(self._encode_row(rows, 0))
         contexts = np.array([self._encode_row(row, number) for number, row in enumerate(rows)], dtype=np.float32)
         return torch.from_numpy(contexts.reshape(len(rows), len(self.names)))
+
+    def describe(self) -> str:
+        """Lines that say how each column was read, and why the others were left out."""
+        groups = {
+            heading: [repr(source.column) for source in self._sources if source.kind == kind]
+            for kind, heading in (("number", "Numbers"), ("date", "Dates"), ("category", "Categories"))
+        }
+        groups["Left out"] = [f"{name!r} ({reason})" for name, reason in self.dropped.items()]
+        lines = []
+        for heading, names in groups.items():
+            more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
+            lines += [f"{heading}: {', '.join(names[:_NAMES_SHOWN])}{more}"] if names else []
+        return "\n".join(lines) or "No feature columns"
 
     def state_dict(self) -> dict[str, Any]:
         """Plain Python values, which load under `torch.load(weights_only=True)`."""

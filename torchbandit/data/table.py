@@ -1,17 +1,15 @@
 """Reads a CSV or Parquet file into a frame whose index is the file's own row numbers."""
 
-import bz2
 import csv
 import glob
-import gzip
-import io
 import lzma
 import os
+import tarfile
+import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import duckdb
 import pandas as pd
@@ -24,10 +22,9 @@ MAX_BYTES = 2_000_000_000
 MAX_CELLS = 100_000_000
 
 _LAYOUT_LINES = 200
-_LAYOUT_CHARACTERS = 1_000_000
 _OVERFLOW = " overflow"  # No real name starts with a space.
 _NUMBER_TYPES = ("int", "integer", "float", "double", "decimal")
-_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_DAMAGED = EOFError, csv.Error, duckdb.Error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, zlib.error
 
 
 def read_table(path: str | os.PathLike[str], *, header: bool | None = None, text: Collection[str] = ()) -> pd.DataFrame:
@@ -38,7 +35,7 @@ def read_table(path: str | os.PathLike[str], *, header: bool | None = None, text
         header: Whether a CSV file's first row holds names. By default, it does if it is unlike the rows below.
         text: Names or positions of columns to keep as written, so that "007" is not read as 7.
     """
-    file = Path(path).expanduser()
+    file = Path(path).expanduser().absolute()  # So that pandas can never take it for a URL.
     if not file.is_file():
         raise FileNotFoundError(f"{str(path)!r} is not a file; give the path of a local CSV or Parquet file")
     try:
@@ -48,7 +45,7 @@ def read_table(path: str | os.PathLike[str], *, header: bool | None = None, text
         frame = _read_parquet(file, text) if is_parquet else _read_csv(file, header, text)
     except UnicodeError:
         raise ValueError(f"cannot read {file.name!r}: it is not UTF-8 text; save it as CSV UTF-8 or Parquet") from None
-    except (ValueError, OSError, EOFError, csv.Error, lzma.LZMAError, zlib.error, duckdb.Error) as error:
+    except (ValueError, OSError, ImportError, *_DAMAGED) as error:
         cause = str(error).strip().partition("\n")[0].removeprefix("Error tokenizing data. C error: ")
         raise ValueError(f"cannot read {file.name!r}: {cause}") from error
     frame = frame.dropna(how="all")
@@ -58,29 +55,27 @@ def read_table(path: str | os.PathLike[str], *, header: bool | None = None, text
 
 
 def _read_csv(file: Path, header: bool | None, text: Collection[str]) -> pd.DataFrame:
-    with _OPENERS.get(file.suffix.lower(), open)(file, "rt", encoding="utf-8-sig") as stream:
-        lines = io.StringIO(stream.read(_LAYOUT_CHARACTERS)).readlines()
-        if stream.read(1):
-            lines.pop()  # It was cut short.
-        layout = find_layout(lines[:_LAYOUT_LINES], header)
-        names = _checked_names(layout.names)
-        verbatim = {match_column(names, name) for name in text}
-        stream.seek(0)
-        frame = pd.read_csv(
-            stream,
-            sep=r"\s+" if layout.separator == " " else layout.separator,
-            decimal=layout.decimal or ".",
-            skiprows=layout.rows_above_data,
-            nrows=MAX_CELLS // len(names) + 1,
-            names=[*names, _OVERFLOW] if layout.ends_with_separator else names,
-            index_col=False,
-            dtype={name: object for name in names if name in verbatim},
-            na_values={name: [""] if name in verbatim else list(MISSING) for name in [*names, _OVERFLOW]},
-            keep_default_na=False,
-            skipinitialspace=True,
-            skip_blank_lines=False,  # Keeps the row numbers true.
-            low_memory=False,  # Gives a column one type throughout.
-        )
+    # With a separator that no table uses, pandas gives whole lines, decompressed and decoded.
+    whole = {"sep": "\x1f", "quoting": csv.QUOTE_NONE, "names": ["line"], "usecols": [0], "dtype": object}
+    lines = pd.read_csv(file, **whole, nrows=_LAYOUT_LINES, na_filter=False, skip_blank_lines=False)["line"]  # type: ignore[call-overload]
+    layout = find_layout([f"{line}\n" for line in lines], header)
+    names = _checked_names(layout.names)
+    verbatim = {match_column(names, name) for name in text}
+    frame = pd.read_csv(
+        file,
+        sep=r"\s+" if layout.separator == " " else layout.separator,
+        decimal=layout.decimal or ".",
+        skiprows=layout.rows_above_data,
+        nrows=MAX_CELLS // len(names) + 1,
+        names=[*names, _OVERFLOW] if layout.ends_with_separator else names,
+        index_col=False,
+        dtype={name: object for name in names if name in verbatim},
+        na_values={name: [""] if name in verbatim else list(MISSING) for name in [*names, _OVERFLOW]},
+        keep_default_na=False,
+        skipinitialspace=True,
+        skip_blank_lines=False,  # Keeps the row numbers true.
+        low_memory=False,  # Gives a column one type throughout.
+    )
     _check_size(*frame.shape)
     frame.index += layout.rows_above_data + 1
     if layout.ends_with_separator and len(overflow := frame.pop(_OVERFLOW).dropna()):

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-import torchbandit
-from torchbandit import envs
+from torchbandit import dynamics, encoders, envs, filters, likelihoods, policies
 from torchbandit.training.config import check_keys
 
+_HOMES = dynamics, encoders, envs, filters, likelihoods, policies
 _DTYPES = {"float32": torch.float32, "float64": torch.float64}
+_BASES = {"dynamics": dynamics.Dynamics, "likelihood": likelihoods.Likelihood}  # These may be a bare name.
 _RESERVED = ("batch_shape", "device", "seed")  # A config that fixed these would give every process the same draws.
 
 
@@ -22,10 +23,10 @@ def build(where: str, spec: Any, base: type[nn.Module] = nn.Module, **supplied: 
     The class gets each of the `supplied` arguments that it takes and that `spec` leaves out.
     """
     spec = {"class_path": spec} if isinstance(spec, str) else spec
+    if isinstance(spec, dict) and "class_path" not in spec:
+        raise ValueError(f"{where} has {', '.join(map(repr, spec)) or 'no keys'} but no class_path: name its class")
     check_keys(where, spec, ["class_path", "init_args"])
-    if "class_path" not in spec:
-        raise ValueError(f"{where} needs a class_path")
-    kind = _find(where, spec["class_path"])
+    kind = _find(where, spec["class_path"], base)
     if not (isinstance(kind, type) and issubclass(kind, base)):
         raise TypeError(f"{where} must name a subclass of {base.__name__}, got {spec['class_path']!r}")
     return construct(where, kind, spec.get("init_args") or {}, **supplied)
@@ -42,7 +43,7 @@ def construct(where: str, kind: Any, given: Mapping[str, Any], /, **supplied: An
     arguments |= {name: _argument(f"{where}.{name}", value) for name, value in given.items()}
     try:
         return kind(**arguments)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, MemoryError) as error:
         raise ValueError(f"{where}: {error}") from error
 
 
@@ -56,16 +57,19 @@ def _argument(where: str, value: Any) -> Any:
     if isinstance(value, dict) and "object_path" in value:
         check_keys(where, value, ["object_path"])
         return _find(where, value["object_path"])
+    base = _BASES.get(where.rpartition(".")[2])
     is_module = isinstance(value, dict) and ("class_path" in value or "init_args" in value)
-    return build(where, value) if is_module or where.endswith((".dynamics", ".likelihood")) else value
+    return build(where, value, base or nn.Module) if is_module or (base and value is not None) else value
 
 
-def _find(where: str, path: Any) -> Any:
+def _find(where: str, path: Any, base: type = object) -> Any:
     """Import a dotted path. A bare name is one of torchbandit's own."""
     path = str(path)
     if "." not in path:
-        check_keys(f"{where}.class_path", {path: None}, [x for x in torchbandit.__all__ + envs.__all__ if x < "a"])
-        return getattr(envs if path in envs.__all__ else torchbandit, path)
+        own = {name: getattr(home, name) for home in _HOMES for name in dir(home) if name[0].isupper()}
+        own = {name: kind for name, kind in own.items() if isinstance(kind, type) and issubclass(kind, base)}
+        check_keys(where, {path: None}, own, "class")
+        return own[path]
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:

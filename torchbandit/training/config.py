@@ -77,7 +77,7 @@ class Config:
         return self.devices * self.num_nodes
 
 
-def check_keys(where: str, given: Any, known: Collection[str]) -> None:
+def check_keys(where: str, given: Any, known: Collection[str], kind: str = "key") -> None:
     """Refuse a key that is not `known`, and suggest the nearest one."""
     if not isinstance(given, Mapping):
         raise ValueError(f"{where} must be a mapping with keys among {', '.join(known)}, got {given!r}")
@@ -85,7 +85,7 @@ def check_keys(where: str, given: Any, known: Collection[str]) -> None:
         if key not in known:
             near = difflib.get_close_matches(key, known, 1)
             advice = f"did you mean {near[0]!r}?" if near else f"it takes {', '.join(known) or 'none'}"
-            raise ValueError(f"{where} has the unknown key {key!r}: {advice}")
+            raise ValueError(f"{where} has the unknown {kind} {key!r}: {advice}")
 
 
 class _Loader(yaml.SafeLoader):
@@ -138,7 +138,7 @@ def override(settings: dict[str, Any], assignment: str) -> None:
     *parents, last = path.split(".")
     check_keys("the config", {(parents or [last])[0]: None}, ["env", "agents"])
     if parents[:1] == ["agents"] and len(parents) > 1:
-        check_keys("agents", {parents[1]: None}, settings["agents"])
+        check_keys("agents", {parents[1]: None}, settings["agents"], "agent")
     node = settings
     for key in parents:
         holder = _holder(node, key)

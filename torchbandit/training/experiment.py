@@ -114,8 +114,7 @@ class Experiment:
             for name, spec in config.agents.items():
                 seed = derive_seed(config.seed, "agent", name, rank)
                 shard.agents[name] = agent = self._agent(name, env, drawn, placed, seed)
-                trainable = agent.encoder is not None and any(x.requires_grad for x in agent.encoder.parameters())
-                if trainable or spec.get("learner") is not None:
+                if any(x.requires_grad for x in agent.parameters()) or spec.get("learner") is not None:
                     where, given = f"agents.{name}.learner", spec.get("learner") or {}
                     shard.learners[name] = construct(
                         where, OnlineLearner, given, agent=agent, delay=config.delay, seed=seed
@@ -156,10 +155,11 @@ class Experiment:
         return Agent(belief, policy, encoder, None if encoder is None else shape, seed)
 
     def _replica_bytes(self, trial: Shard, name: str) -> int:
-        """Check that an agent fits the environment, and count the bytes that one replica of both holds."""
+        """Play one round, to see that an agent fits the environment, and count the bytes that both hold."""
         agent, learner = trial.agents[name], trial.learners.get(name)
         try:
             rollout = Rollout(agent, copy.deepcopy(trial.env), keep_contexts=learner is not None)
+            rollout(1)
         except (ValueError, TypeError) as error:
             raise ValueError(f"agents.{name} doesn't fit the environment: {error}") from error
         held = [*agent.filter.live_state, *trial.env.state_dict().values(), *rollout.buffers(recurse=False)]

@@ -23,6 +23,7 @@ from torchbandit.training.curves import Curves
 
 _LEARNING_COST = 8  # An eager round with its share of the lessons costs about this many without.
 _MOST_ROUNDS_A_STEP = 512
+_EAGER_ROUNDS_A_STEP = 64  # These take long enough to hide the cost of a step.
 _VALUES_A_STEP = 1 << 30  # Numbers of state swept in one step, so that progress and Ctrl-C stay prompt.
 _DECISIONS_A_STEP = 1 << 17  # So that a step's results are still in the cache when they are reduced.
 
@@ -152,6 +153,8 @@ class Comparison(LightningModule):
             self.compiled[name] = _choose_path(player.rollout, work, self.compiled[name])
             if player.learner is not None and self.compiled[name]:
                 player.rollout.agent.filter.compile()
+        if not all(self.compiled.values()):
+            self.rounds_a_step = min(self.rounds_a_step, _EAGER_ROUNDS_A_STEP)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
         if self.done < self.rounds:

@@ -34,7 +34,7 @@ class Band(NamedTuple):
 
 def claim_folder(out: str | os.PathLike[str] | None, stem: str) -> Path:
     """Return a folder that holds no results and that no other run can now claim: `out`, or a new `runs/<stem>-N`."""
-    if out is None:
+    if not out:
         Path("runs").mkdir(exist_ok=True)
         for number in itertools.count(1):
             try:
@@ -78,7 +78,7 @@ def write_curves(folder: Path, curves: Mapping[str, Mapping[str, ArrayLike]], in
 
 
 def _cells(column: ArrayLike) -> Any:
-    return (f"{value:.10g}" if value == value else "" for value in np.asarray(column).tolist())
+    return (f"{value:.10g}" if value == value else "" for value in map(float, np.asarray(column)))
 
 
 def plot_bands(path: Path, bands: Mapping[str, Band], *, xlabel: str, ylabel: str, title: str = "") -> None:

@@ -153,9 +153,8 @@ def _quiet() -> Iterator[None]:
 def _announce(experiment: Experiment, folder: Path) -> None:
     if (table := experiment.table) is not None:
         rows, dim = table.contexts.shape
-        dropped = ", ".join(f"{name!r} ({reason})" for name, reason in table.encoding.dropped.items())
-        left_out = f" Left out: {dropped}." if dropped else ""
-        print(f"{rows:,} rows, {dim:,} features, {len(table.arms)} classes.{left_out}", file=sys.stderr)
+        print(f"{rows:,} rows, {len(table.arms)} classes, {dim:,} features with the constant", file=sys.stderr)
+        print(table.encoding.describe(), file=sys.stderr)
     print(f"Writing to {folder} (rounds: {experiment.rounds:,}, replicas: {experiment.replicas:,})", file=sys.stderr)
 
 
