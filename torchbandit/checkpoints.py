@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import stat
 import tempfile
 import zipfile
 from pathlib import Path
@@ -24,15 +25,28 @@ def save_checkpoint(contents: dict[str, Any], path: str | os.PathLike[str]) -> N
         partial.replace(path)
 
 
+def _check_archive(archive: zipfile.ZipFile) -> None:
+    """Refuse flipped bits, which `torch.load` would read without a word."""
+    if archive.testzip() is not None:
+        raise zipfile.BadZipFile("a checksum does not match")
+    # No checksum covers this flag, and torch would leave such an entry's tensor uninitialised.
+    if any(entry.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY for entry in archive.infolist()):
+        raise zipfile.BadZipFile("an entry is marked as a folder")
+
+
 def load_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Read what `save_checkpoint` wrote, onto the CPU."""
-    try:
-        with zipfile.ZipFile(path) as archive:  # torch.load would read flipped bits without a word.
-            if archive.testzip() is not None:
-                raise zipfile.BadZipFile("a checksum does not match")
-        contents = torch.load(path, map_location="cpu", weights_only=True)
-    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, EOFError, UnicodeError) as error:
-        raise ValueError(f"{path} is damaged, or is not a checkpoint ({str(error).splitlines()[0]})") from error
+    with open(path, "rb") as file:
+        try:
+            _check_archive(zipfile.ZipFile(file))
+            file.seek(0)
+            contents = torch.load(file, map_location="cpu", weights_only=True)
+        except MemoryError:
+            raise
+        except Exception as error:  # Between them, the two readers answer damage with a dozen kinds of error.
+            cause = "it holds objects other than tensors" if isinstance(error, pickle.UnpicklingError) else str(error)
+            cause = cause.partition("\n")[0] or type(error).__name__
+            raise ValueError(f"{path} is damaged, or is not a checkpoint ({cause})") from error
     version = contents.get("format_version") if isinstance(contents, dict) else None
     if version is None:
         raise ValueError(f"{path} is not a torchbandit checkpoint: it has no format version")

@@ -2,10 +2,12 @@
 
 import math
 import operator
+import reprlib
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -49,18 +51,28 @@ def check_memory(what: str, needed: float, device: torch.device | str | None) ->
         raise MemoryError(f"{what} would need about {needed / 1e9:,.1f} GB, but {device} has {has / 1e9:,.1f} GB")
 
 
-def as_tensor(name: str, value: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """Return `value` as a tensor on `device`. Numbers, lists and arrays are moved there; a tensor must be there."""
+def as_tensor(name: str, value: Any, device: torch.device | None, dtype: torch.dtype | None = None) -> Tensor:
+    """Return `value` as a tensor on `device`. Numbers, lists and arrays are moved there; a tensor must be there.
+
+    With no `device`, a tensor may be anywhere.
+    """
     if not isinstance(value, Tensor):
         if type(value) is float and dtype is not None:  # Twice as fast as the general way.
             return torch.scalar_tensor(value, dtype=dtype, device=device)
         try:
-            return torch.as_tensor(value, dtype=dtype, device=device)
+            # A copy, because torch can't view an array that is reversed, and warns about one that is read-only.
+            return torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value, dtype=dtype, device=device)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise TypeError(f"{name} must be a tensor, an array or numbers, got {type(value).__name__}") from error
-    if value.device != device:
+            raise TypeError(
+                f"{name} must be a number, or a tensor or array of numbers, got {reprlib.repr(value)}"
+            ) from error
+    if value.device != device and device is not None:
         raise ValueError(f"{name} must be on {device}, got a tensor on {value.device}")
-    return value if dtype is None or value.dtype == dtype else value.to(dtype)
+    if value.dtype == dtype:
+        return value
+    if value.is_complex():
+        raise TypeError(f"{name} must hold real numbers, got {value.dtype}")
+    return value if dtype is None else value.to(dtype)
 
 
 def leading_axis(name: str, value: Tensor, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -5,16 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchbandit.checks import as_tensor
+
 Number = float | Tensor
 Values = float | list[Any] | Tensor
 
 
 def as_setting(name: str, value: Values) -> Tensor:
     """Return a private float64 copy of `value`, which must be finite."""
-    try:
-        tensor = torch.as_tensor(value, dtype=torch.float64).detach().clone(memory_format=torch.contiguous_format)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{name} must be a number or a tensor of numbers, got {value!r}") from error
+    tensor = as_tensor(name, value, None, torch.float64).detach().clone(memory_format=torch.contiguous_format)
     if not tensor.isfinite().all():
         raise ValueError(f"{name} must be finite, got {value}")
     return tensor
@@ -24,11 +23,12 @@ def covariance_root(name: str, covariance: Tensor, *, definite: bool = False) ->
     """Return a square root of `[..., d, d]`, refusing a matrix that is no covariance."""
     if covariance.ndim < 2 or covariance.shape[-1] != covariance.shape[-2]:
         raise ValueError(f"{name} must be square, got shape {tuple(covariance.shape)}")
-    tolerance = 1e-6 * covariance.abs().max()  # Wide enough for a matrix that was built in float32.
-    if (covariance - covariance.mT).abs().max() > tolerance:
+    tolerance = 1e-6 * covariance.abs().amax((-2, -1))  # Wide enough for a matrix that was built in float32.
+    if ((covariance - covariance.mT).abs().amax((-2, -1)) > tolerance).any():
         raise ValueError(f"{name} must be symmetric")
     values, vectors = torch.linalg.eigh(covariance)
-    if values.min() < -tolerance or (definite and values.min() <= 0):
+    negative = (values.amin(-1) < -tolerance).any() or covariance.diagonal(0, -2, -1).min() < 0
+    if negative or (definite and values.min() <= 0):
         kind = "definite" if definite else "semidefinite"
         raise ValueError(f"{name} must be positive {kind}, but has the eigenvalue {values.min():.3g}")
     return (vectors * values.clamp(min=0).sqrt().unsqueeze(-2)) @ vectors.mT

@@ -26,14 +26,14 @@ class TableBandit(Environment):
     labels: Tensor
 
     def __init__(self, contexts: Tensor, labels: Tensor, num_arms: int | None = None, **kwargs: Any) -> None:
-        contexts, labels = torch.as_tensor(contexts), torch.as_tensor(labels)
+        contexts, labels = checks.as_tensor("contexts", contexts, None), checks.as_tensor("labels", labels, None)
         if contexts.ndim < 2 or not len(contexts):
             raise ValueError(f"contexts must have shape [rows, ...] with at least one row, got {tuple(contexts.shape)}")
         if labels.is_floating_point():
             raise TypeError(f"labels must hold integers, got {labels.dtype}")
         labels = labels.long()
-        super().__init__(int(labels.max()) + 1 if num_arms is None else num_arms, **kwargs)
         checks.check_shape("labels", labels, (len(contexts),))
+        super().__init__(max(int(labels.max()), 0) + 1 if num_arms is None else num_arms, **kwargs)
         checks.check_range("labels", labels, 0, self.num_arms - 1, f"from 0 to {self.num_arms - 1}")
         checks.check_finite("contexts", contexts)
         self.register_buffer("contexts", contexts.to(self.like.device), persistent=False)
