@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchbandit.functional.noise import Noise
 
-_CELLS = 192
+_COARSE_CELLS, _CELLS = 24, 48
 
 
 def _lots(scores: Tensor, noise: Noise) -> Tensor:
@@ -39,24 +39,49 @@ def even_split(marked: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def chance_of_largest(mean: Tensor, deviation: Tensor, mask: Tensor, floored: bool) -> Tensor:
-    """Return the chance that each of some independent Gaussians is the largest, to about 1e-3.
+    """Return the chance that each of some independent Gaussians is the largest, within 0.001, in float64.
 
-    If `floored`, each draw is raised to its mean. The largest value's distribution function is exact at the edge of
-    every cell, and each cell's mass is shared by how much each arm's log distribution function rises across it.
-    The cells widen geometrically, which resolves narrow and wide arms together. The cost is linear in the arms.
+    If `floored`, each draw is raised to its mean. The largest value lies above `low`, and a narrow arm can only win
+    just above it. So coarse cells that widen geometrically find where that value falls, whatever the arms' scales,
+    and finer ones are put there. The cost is linear in the arms.
     """
     mean, deviation = torch.where(mask, mean.double(), -math.inf), deviation.double()
     least = mean if floored else mean - 5 * deviation
     low = least.amax(-1, keepdim=True)
     reach = (mean + 7 * deviation - low).clamp(min=0)
     widest = reach.amax(-1, keepdim=True).clamp(min=1e-300)
-    narrowest = torch.where(reach > 0, deviation, widest).amin(-1, keepdim=True).clamp(1e-12 * widest, widest)
-    even = torch.linspace(0, 1, _CELLS + 1, dtype=mean.dtype, device=mean.device) * torch.asinh(widest / narrowest)
-    z = ((narrowest * even.sinh()).unsqueeze(-1) + (low - mean).unsqueeze(-2)) / deviation.unsqueeze(-2)
-    # Every z is at least -5, where erfc has all the precision needed. A point mass at `low` gives 0 / 0.
-    log_below = torch.log1p(-0.5 * torch.erfc(z.nan_to_num(math.inf) * 0.5**0.5))
-    rises, log_all_below = log_below.diff(dim=-2), log_below.sum(-1)
-    density = log_all_below.exp().diff() / rises.sum(-1).clamp(min=1e-300)
-    at_low = log_all_below[..., :1].exp() * even_split(least == low, mean.dtype)
-    chances = at_low + (density.unsqueeze(-1) * rises).sum(-2)
+    narrowest = torch.where(reach > 0, deviation, widest).amin(-1, keepdim=True).clamp(1e-15 * widest, widest)
+    # erfc's argument is `start + slope · sinh(edge)`. A point mass at `low` gives 0 / 0.
+    start, slope = ((0.5**0.5 * x / deviation).nan_to_num(math.inf).unsqueeze(-1) for x in (low - mean, narrowest))
+
+    def log_below(edges: Tensor) -> Tensor:
+        """Return each arm's log chance `[..., A, K]` of lying below `low + narrowest · sinh(edges [..., K])`."""
+        z = torch.addcmul(start, slope, edges.sinh().unsqueeze(-2))
+        return z.clamp_(max=6).erfc_().mul_(-0.5).log1p_()  # erfc is slow once it underflows.
+
+    edges = torch.asinh(widest / narrowest) * _fractions(_COARSE_CELLS, start)
+    below = log_below(_refined(edges, log_below(edges).sum(-2)))
+    fine, half = _wins(below), _wins(below[..., ::2])
+    chances = (fine + (fine - half) / 3).clamp(min=0)  # Richardson's extrapolation
+    chances = chances + below[..., :1].sum(-2).exp() * even_split(least == low, mean.dtype)
     return chances / chances.sum(-1, keepdim=True)
+
+
+def _fractions(cells: int, like: Tensor) -> Tensor:
+    return torch.linspace(0, 1, cells + 1, dtype=like.dtype, device=like.device)
+
+
+def _refined(edges: Tensor, log_all_below: Tensor) -> Tensor:
+    """Turn even cells from 0 into cells that crowd where the largest value is likely. The roots favour its tails."""
+    need = ((log_all_below / 3).exp().diff().clamp(min=0) + 1e-4).sqrt()
+    before = need.cumsum(-1) - need
+    marks = _fractions(_CELLS, edges) * need.sum(-1, keepdim=True)
+    cell = torch.searchsorted(before, marks, right=True) - 1
+    return (cell + (marks - before.gather(-1, cell)) / need.gather(-1, cell)) * edges[..., 1:2]
+
+
+def _wins(log_below: Tensor) -> Tensor:
+    """Share the largest value's exact mass in each cell among the arms, by how much `log_below` rises across it."""
+    log_all_below = log_below.sum(-2, keepdim=True)
+    rise = log_all_below.diff().clamp(min=1e-30)
+    return log_below.diff().mul_(log_all_below[..., 1:].exp() * torch.expm1(-rise) / -rise).sum(-1)
