@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from jsonargparse import auto_cli
 from torch import Tensor
 
 import torchbandit as tb
@@ -86,8 +85,7 @@ def learning_trial(world: World, seed: int) -> Trial:
             return super().select(context, *args, **kwargs)
 
     log = world.draw(seed)
-    belief = tb.LaplaceFilter(world.arms, 2, solver="explicit")
-    report = tb.evaluate(Watched(belief, tb.EpsilonGreedy(0.2), seed=seed), log, seed=-1 - seed)
+    report = tb.evaluate(Watched(tb.AdaptiveFilter(world.arms, 2), seed=seed), log, seed=-1 - seed)
     trained, replayed = (float(torch.cat(x).mean()) for x in values.values())
     logged = float(world.means(log.contexts).gather(1, log.actions[:, None]).mean())
     trial = {name: (getattr(report.agent, name), trained) for name in ("ips", "snips", "dr")}
@@ -106,10 +104,10 @@ def measure(trial: Callable[[int], Trial], seeds: range) -> dict[str, tuple[floa
     return results
 
 
-def main(fixed_logs: int = 1000, learning_logs: int = 200, first_seed: int = 10_000, quick: bool = False) -> None:
+def main(fixed_logs: int = 1000, learning_logs: int = 200, first_seed: int = 10_000) -> None:
     """Print coverage and bias for fixed policies and for an agent that learns."""
     for trial, worlds, logs in (fixed_trial, FIXED, fixed_logs), (learning_trial, LEARNING, learning_logs):
-        seeds = range(first_seed, first_seed + (2 if quick else logs))
+        seeds = range(first_seed, first_seed + logs)
         results = {name: measure(partial(trial, world), seeds) for name, world in worlds.items()}
         rows = [
             [name, *(f"{cover:.1%} ({bias:+.1f})" for cover, bias in row.values())] for name, row in results.items()
@@ -118,4 +116,4 @@ def main(fixed_logs: int = 1000, learning_logs: int = 200, first_seed: int = 10_
 
 
 if __name__ == "__main__":
-    auto_cli(main)
+    main()

@@ -5,10 +5,10 @@ trained on the very rows that value it, so that even a greedy one meets some cli
 logger and a deterministic policy.
 """
 
+import argparse
 from pathlib import Path
 
 import torch
-from jsonargparse import auto_cli
 from obp import ope
 
 import torchbandit as tb
@@ -47,17 +47,19 @@ def compare(path: Path, rows: int) -> list[tuple[str, float, float]]:
     return pairs
 
 
-def main(data: Path, quick: bool = False) -> None:
-    """Compare on `data/{random,bts}/{all,men}/*.csv[.gz]`."""
-    paths = sorted(path for campaign in ("all", "men") for path in data.glob(f"*/{campaign}/{campaign}.csv*"))
+def main(data: Path) -> None:
+    """Compare on `data/obd/{random,bts}/{all,men}/*.csv[.gz]`."""
+    paths = sorted(path for campaign in ("all", "men") for path in data.glob(f"obd/*/{campaign}/{campaign}.csv*"))
     results = [
         (f"{path.parent.relative_to(data)} {name}", ours, theirs)
-        for path in paths[: 1 if quick else None]
-        for name, ours, theirs in compare(path, 1000 if quick else 10_000)
+        for path in paths
+        for name, ours, theirs in compare(path, 10_000)
     ]
     print(format_table(["", "torchbandit", "obp"], [[name, f"{a:.10f}", f"{b:.10f}"] for name, a, b in results]))
     print(f"{len(results)} estimates. The largest difference is {max(abs(a - b) for _, a, b in results):.1e}.")
 
 
 if __name__ == "__main__":
-    auto_cli(main)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, metavar="DIR", help="the folder that holds obd/")
+    main(parser.parse_args().data)

@@ -6,7 +6,6 @@ Each agent learns from a uniform log, and is scored by its true mean reward on f
 
 import pandas as pd
 import torch
-from jsonargparse import auto_cli
 
 import torchbandit as tb
 from torchbandit.data import FeatureEncoding
@@ -39,14 +38,14 @@ def scores(world: tuple, seed: int) -> list[float]:
     return results
 
 
-def main(logs: int = 8, first_seed: int = 100, quick: bool = False) -> None:
+def main(logs: int = 8, first_seed: int = 100) -> None:
     """Print each prior's mean score, with its standard error."""
-    table, seeds = [], range(first_seed, first_seed + (2 if quick else logs))
-    for name, (rows, *rest) in WORLDS.items():
-        results = torch.tensor([scores((50 if quick else rows, *rest), seed) for seed in seeds])
+    table, seeds = [], range(first_seed, first_seed + logs)
+    for name, world in WORLDS.items():
+        results = torch.tensor([scores(world, seed) for seed in seeds])
         table.append([name, *(f"{x.mean():.0%} ± {x.std() / len(x) ** 0.5:.0%}" for x in results.T)])
     print(format_table(["", "default_agent", "N(0, I)"], table))
 
 
 if __name__ == "__main__":
-    auto_cli(main)
+    main()

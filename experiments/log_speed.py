@@ -1,5 +1,6 @@
 """The time and memory of `torchbandit evaluate`, from a CSV file to its results, at 10 arms and 10 features."""
 
+import argparse
 import os
 import subprocess
 import sys
@@ -9,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from jsonargparse import auto_cli
 
 ARMS, COLUMNS = 10, 9  # The constant is the tenth feature.
 ROLES = ["--action", "item", "--reward", "click", "--propensity", "propensity", "--time", "when"]
@@ -26,13 +26,13 @@ def write_log(path: Path, rows: int) -> None:
     frame.assign(when=when, item=item, click=click.astype(int), propensity=logger[item]).to_csv(path, index=False)
 
 
-def main(sizes: tuple[int, ...] = (250_000, 1_000_000), quick: bool = False) -> None:
+def main(sizes: list[int]) -> None:
     """Run the command once for each number of rows, in a process of its own with an empty compile cache."""
-    for rows in (200,) if quick else sizes:
+    for rows in sizes:
         with tempfile.TemporaryDirectory() as folder:
             write_log(Path(folder, "log.csv"), rows)
-            command = [sys.executable, "-c", "from torchbandit.cli import main; main()", "evaluate"]
-            command += [f"{folder}/log.csv", *ROLES, "--out", f"{folder}/out"]
+            command = [sys.executable, "-m", "torchbandit", "evaluate", f"{folder}/log.csv", *ROLES]
+            command += ["--out", f"{folder}/out"]
             start, environment = time.perf_counter(), os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache"}
             with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as process:
                 _, status, usage = os.wait4(process.pid, 0)
@@ -43,4 +43,6 @@ def main(sizes: tuple[int, ...] = (250_000, 1_000_000), quick: bool = False) -> 
 
 
 if __name__ == "__main__":
-    auto_cli(main)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 300_000, 1_000_000])
+    main(parser.parse_args().rows)

@@ -12,7 +12,6 @@ from experiments import log_speed
 from torchbandit.cli import main
 
 ROLES = ["--action", "item", "--reward", "click", "--propensity", "p"]
-OPEN_BANDIT = Path(__file__).parents[1] / "../shared/data/obd"
 
 
 def clicks(rows=40):
@@ -56,7 +55,7 @@ def test_from_a_log_to_a_warm_agent(evaluate, capsys):
     default, uniform = summary["agents"]["default"]["dr"], summary["agents"]["uniform"]["ips"]
     assert uniform["value"] == pytest.approx((table.click / table.p).mean() / 3)
     assert uniform["low"] < 1 / 3 < uniform["high"] < 0.6 < default["low"] < 0.8
-    assert "Columns used: age, device\nColumns dropped: user_id (id)" in printed
+    assert "Numbers: 'age'\nCategories: 'device'\nLeft out: 'user_id' (id)" in printed
     assert "default earns more than logged" in printed
 
     lost = pd.read_csv("out/curves.csv").groupby("agent").regret_vs_logged.last()["default"]
@@ -77,7 +76,7 @@ def test_a_log_that_shows_nothing_says_so(evaluate, capsys):
     table = clicks(100).assign(click=[1, None, *[0] * 98])
     assert evaluate(table, "--features")["rows"] == 100
     printed = capsys.readouterr().out
-    assert printed.count("This log cannot tell") == 3 and "Columns used: none" in printed
+    assert printed.count("This log cannot tell") == 3 and "No feature columns" in printed
     assert "Rows with no reward, which are left out: 1." in printed
 
 
@@ -144,14 +143,13 @@ def test_a_mistake_gives_one_line_and_leaves_nothing(evaluate, capsys, change, o
 
 
 def test_the_speed_experiment_runs(capsys):
-    log_speed.main(quick=True)
+    log_speed.main([200])
     assert capsys.readouterr().out.startswith("200 rows")
 
 
-@pytest.mark.skipif(not OPEN_BANDIT.exists(), reason="needs the Open Bandit sample")
-def test_estimates_agree_with_the_open_bandit_pipeline():
+def test_estimates_agree_with_the_open_bandit_pipeline(real_data):
     pytest.importorskip("obp")
     from experiments import log_obp
 
-    for name, ours, theirs in log_obp.compare(OPEN_BANDIT / "random/men/men.csv.gz", 1000):
+    for name, ours, theirs in log_obp.compare(real_data / "obd/random/men/men.csv.gz", 1000):
         assert ours == pytest.approx(theirs, abs=1e-12), name

@@ -1,6 +1,5 @@
 import math
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,7 +12,6 @@ from experiments import log_coverage
 from torchbandit.data import load_log
 from torchbandit.evaluation import doubly_robust, effective_sample_size, ips, snips
 
-OPEN_BANDIT = Path(__file__).parents[1] / "../shared/data/obd"
 WEIGHT, REWARD = [2.0, 0.5, 0.0, 1.5, 9.0], [1.0, 0.0, 1.0, 1.0, math.nan]
 
 
@@ -84,9 +82,8 @@ def test_bad_input(weight, reward, options, message):
             estimator(weight, reward, **options)
 
 
-@pytest.mark.skipif(not OPEN_BANDIT.exists(), reason="needs the Open Bandit sample")
-def test_open_bandit_sample():
-    path = OPEN_BANDIT / "bts/all/all.csv.gz"
+def test_open_bandit_sample(real_data):
+    path = real_data / "obd/bts/all/all.csv.gz"
     log = load_log(path, action="item_id", reward="click", propensity="propensity_score", features=[])
     report = tb.evaluate(tb.Agent(tb.MomentFilter(80, 1), tb.BayesUCB(), seed=0), log)
     frame = pd.read_csv(path)

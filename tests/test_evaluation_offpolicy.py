@@ -47,15 +47,16 @@ def test_replay_on_a_uniform_log_is_the_plain_loop():
     assert (found.replayed, found.replay.value) == (len(kept), pytest.approx(sum(kept) / len(kept)))
 
 
-@pytest.mark.parametrize("rows", [400, 6000])  # The short log is thinned only in part, and weighted.
-def test_replay_corrects_for_a_skewed_logger(rows):
+# The long log is thinned to a chance of 0.1 for each arm. The short one keeps 0.25 and 0.1, and is weighted.
+@pytest.mark.parametrize(("rows", "kept"), [(400, 70), (6000, 600)])
+def test_replay_corrects_for_a_skewed_logger(rows, kept):
     noise = tb.Noise.seeded(0)
     action = (noise.uniform((rows,)) < 0.1).long()
     log = tb.Decisions(torch.ones(rows, 2), action, action, torch.where(action == 1, 0.1, 0.9))
     report = tb.evaluate(new_agent(tb.Uniform(), arms=2), log, block_size=1000)
     for found in report.agent, report.uniform:  # Keeping every match would give 0.1.
         assert found.replay.value == pytest.approx(0.5, abs=3 / rows**0.5)
-        assert found.replayed == pytest.approx(max(100, rows / 10), rel=0.35)
+        assert found.replayed == pytest.approx(kept, abs=3 * kept**0.5)
 
 
 @pytest.mark.parametrize("row", [0, 30, 111])
@@ -180,9 +181,3 @@ def test_other_mistakes():
 def test_the_default_prior_learns_rare_clicks_sooner():
     ours, plain = torch.tensor([log_prior.scores((4000, 5, 40, -5.0, 1.0, 0.1), seed) for seed in range(4)]).mean(0)
     assert ours > plain + 0.1
-
-
-@pytest.mark.parametrize(("experiment", "word"), [(log_coverage, "gain over logged"), (log_prior, "5% clicks")])
-def test_experiments_run(experiment, word, capsys):
-    experiment.main(quick=True)
-    assert word in capsys.readouterr().out

@@ -58,6 +58,7 @@ def test_a_dict_a_list_and_a_frame_agree(build):
     listed = live.probabilities(ROWS)
     assert live.probabilities(pd.DataFrame(ROWS)) == [pytest.approx(each) for each in listed]
     assert live.probabilities({"Age": "31", "DEVICE": "Phone", "other": 1}) == pytest.approx(listed[0])
+    assert live.probabilities(pd.DataFrame(ROWS).iloc[1]) == pytest.approx(listed[1])
     assert live.select([]) == [] and len(live.select(pd.DataFrame(ROWS).assign(when=later(1)))) == 3
     assert live.clock.now == later(1).timestamp()
 
@@ -137,15 +138,28 @@ def test_save_load_and_go_on(build, tmp_path, reward_stddev):
             each.update(ROW, choice.arm, hour % 2)
 
 
+def test_a_file_keeps_its_own_settings_whatever_the_defaults_are(build, tmp_path):
+    live = build(tb.Agent(tb.AdaptiveFilter(3, 4, drift_rates=[0.0, 0.3], memory=7), tb.ThompsonSampling(2.0)))
+    live.save(tmp_path / "agent.pt")
+    loaded = tb.load_agent(tmp_path / "agent.pt")
+    for each in live, loaded:
+        each.update(ROWS, [7] * 3, [1, 0, 1], time=later(1))
+    assert loaded.select(ROWS) == live.select(ROWS)
+
+
 def test_an_agent_of_your_own_needs_its_like(build, tmp_path):
-    def own(optimistic=False):
-        return tb.Agent(tb.AdaptiveFilter(3, 4, prior_covariance=torch.eye(4)), tb.ThompsonSampling(1.0, optimistic))
+    def own(solver="explicit", likelihood=None):
+        return tb.Agent(tb.LaplaceFilter(3, 4, solver=solver, likelihood=likelihood), tb.EpsilonGreedy())
 
     live = build(own())
     live.save(tmp_path / "agent.pt")
     assert tb.load_agent(tmp_path / "agent.pt", own()).select(ROWS) == live.select(ROWS)
-    for wrong in None, own(optimistic=True):  # Their states would load without a word.
-        with pytest.raises(ValueError, match="optimistic=False"):
+    for wrong, message in [  # The last two would take the state without a word.
+        (None, "not the default one"),
+        (own("newton"), "is explicit_update, not laplace_update"),
+        (own(likelihood=tb.Probit()), "likelihood is Logistic, not Probit"),
+    ]:
+        with pytest.raises(ValueError, match=message):
             tb.load_agent(tmp_path / "agent.pt", wrong)
 
 
@@ -164,6 +178,7 @@ def test_other_checkpoints_are_refused(tmp_path):
         (lambda live: live.update(ROWS, [7] * 3, [1] * 3, time=[later(1)]), "one for each of the 3 rows"),
         (lambda live: live.update([ROW | {"when": later(1)}, ROW], [7, 7], [1, 1]), "row 1: a missing value"),
         (lambda live: live.select({"age": 31}, time=later(1)), "'device' is missing"),
+        (lambda live: live.select([31.0, 1.0], time=later(1)), "dict of named columns"),
         (lambda live: live.select(ROW, arms=[], time=later(1)), "at least one arm"),
         (lambda live: live.select(ROW, arms="hat"), r"write \['hat'\]"),
         (lambda live: live.select(ROW, time=later(1).timestamp() * 1000), "seconds since 1970"),

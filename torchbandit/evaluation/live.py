@@ -18,9 +18,10 @@ from torchbandit.data import FeatureEncoding, Log
 from torchbandit.data.cells import as_text
 from torchbandit.data.columns import match_name
 from torchbandit.evaluation.clock import Clock
-from torchbandit.evaluation.default import default_agent
+from torchbandit.evaluation.structure import describe, restore
 
-Rows = pd.DataFrame | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Rows = Mapping[str, Any] | pd.Series | pd.DataFrame | Sequence[Mapping[str, Any]]
+_ONE_ROW = Mapping, pd.Series
 
 
 class Choice(NamedTuple):
@@ -33,9 +34,9 @@ class Choice(NamedTuple):
 class LiveAgent:
     """An `Agent` with its feature encoding, arm names and clock. Call it from one thread at a time.
 
-    `rows` is one dict, which gives one result, or a list of dicts or a frame, which gives a list. Arms are named by
-    their text, so `7` is `"7"`. `time` is one time or one for each row, and by default comes from the rows' time
-    column. If they have none, no time passes. An agent with no clock counts each row that it learns as one unit.
+    `rows` is one dict or series, which gives one result, or a list of dicts or a frame, which gives a list. Arms are
+    named by their text, so `7` is `"7"`. `time` is one time or one for each row, and by default comes from the rows'
+    time column. If they have none, no time passes. An agent with no clock counts each row that it learns as one unit.
     """
 
     def __init__(
@@ -64,30 +65,32 @@ class LiveAgent:
 
     def select(self, rows: Rows, arms: Iterable[Any] | None = None, *, time: Any = None) -> Any:
         """Move the clock on to the latest `time`, and return a `Choice` for each row, among `arms` if given."""
-        context, mask, times = self._contexts(rows), self._mask(arms), self._times(rows, time)
+        many = _many(rows)
+        context, mask, times = self._contexts(many), self._mask(arms), self._times(many, time)
         if self.clock is not None and times is not None and times.max() > self.clock.now:
             self.agent.advance(self.clock.steps(times.max(keepdims=True))[0])
             self.clock.now = float(times.max())
         chances, action = self.agent.probabilities(context, mask), self.agent.select(context, mask)
         chosen = zip(action.tolist(), chances.gather(1, action[:, None])[:, 0].tolist(), strict=True)
         choices = [Choice(self._names[number], chance) for number, chance in chosen]
-        return choices[0] if isinstance(rows, Mapping) else choices
+        return choices[0] if isinstance(rows, _ONE_ROW) else choices
 
     def probabilities(self, rows: Rows, arms: Iterable[Any] | None = None) -> Any:
         """Return each row's chance of each arm now, as a dict by name. Nothing changes."""
-        chances = self.agent.probabilities(self._contexts(rows), self._mask(arms))[:, self.agent.available]
+        chances = self.agent.probabilities(self._contexts(_many(rows)), self._mask(arms))[:, self.agent.available]
         names = self.arms
         named = [dict(zip(names, row, strict=True)) for row in chances.tolist()]
-        return named[0] if isinstance(rows, Mapping) else named
+        return named[0] if isinstance(rows, _ONE_ROW) else named
 
     def update(self, rows: Rows, arms: Any, rewards: Any, *, time: Any = None) -> None:
         """Learn the rewards of decisions made at `time`, in any order. A reward of `None` or NaN was not observed.
 
         Rows are learned oldest first. One from before the clock's time counts as if it were from that time.
         """
-        if isinstance(rows, Mapping):
-            rows, arms, rewards = [rows], [arms], [rewards]
-        context, times = self._contexts(rows), self._times(rows, time)
+        if isinstance(rows, _ONE_ROW):
+            arms, rewards = [arms], [rewards]
+        many = _many(rows)
+        context, times = self._contexts(many), self._times(many, time)
         action, reward = self._checked(context, self._actions(arms), np.array(rewards, dtype=np.float64))
         if self.clock is None or times is None:
             self.agent.update(context, action, reward, float(self.clock is None))
@@ -122,15 +125,15 @@ class LiveAgent:
         """Write one file for `load_agent`, atomically."""
         contents = {
             "agent": self.agent.state_dict(),
-            "structure": _structure(self.agent),
+            "structure": describe(self.agent),
             "encoding": self.encoding.state_dict(),
             "arms": self._names,
             "clock": None if self.clock is None else asdict(self.clock),
         }
         save_checkpoint({"live_agent": contents}, path)
 
-    def _contexts(self, rows: Rows) -> Tensor:
-        return torch.atleast_2d(self.encoding.encode(rows)).to(self.agent.available.device)
+    def _contexts(self, rows: Any) -> Tensor:
+        return self.encoding.encode(rows).to(self.agent.available.device)
 
     def _checked(self, context: Tensor, action: Tensor, reward: Any) -> tuple[Tensor, Tensor]:
         """Check now what `Agent.update` would, since time passes before it is called."""
@@ -154,21 +157,20 @@ class LiveAgent:
             raise ValueError("arms must name at least one arm that has not been removed")
         return mask
 
-    def _times(self, rows: Rows, time: Any) -> np.ndarray | None:
+    def _times(self, rows: Any, time: Any) -> np.ndarray | None:
         """Return `[R]`, or `None` if no time is given."""
         if self.clock is None:
             if time is not None:
                 raise ValueError("this agent learned from a log with no time column, so it can't use a time")
             return None
-        rows = [rows] if isinstance(rows, Mapping) else rows
         if not len(rows):
             return None
         if time is None:
             frame = isinstance(rows, pd.DataFrame)
-            column = match_name(rows.columns if frame else rows[0], self.clock.column)  # type: ignore
+            column = match_name(rows.columns if frame else rows[0], self.clock.column)
             if column is None:
                 return None
-            time = rows[column] if frame else [row.get(column) for row in rows]  # type: ignore
+            time = rows[column] if frame else [row.get(column) for row in rows]
         if np.ndim(time) == 0:
             return self.clock.read([time]).repeat(len(rows))
         if len(time) != len(rows):
@@ -176,20 +178,18 @@ class LiveAgent:
         return self.clock.read(list(time))
 
 
+def _many(rows: Rows) -> pd.DataFrame | Sequence[Mapping[str, Any]]:
+    if isinstance(rows, _ONE_ROW):
+        return [dict(rows)]
+    if not isinstance(rows, pd.DataFrame) and not all(isinstance(row, Mapping) for row in rows):
+        raise TypeError("rows must be a dict of named columns, a list of those, or a frame; `.agent` takes tensors")
+    return rows
+
+
 def _names(arms: Iterable[Any]) -> list[str]:
     if isinstance(arms, str) or not isinstance(arms, Iterable):
         raise TypeError(f"arms must be a list of names; write [{arms!r}]")
     return [as_text(arm) for arm in arms]
-
-
-def _structure(agent: Agent) -> list[str]:
-    """Describe what a `state_dict` leaves out: each part's class, and its settings that aren't tensors."""
-    words = []
-    for part in agent.modules():
-        names = sorted(name for name in vars(part).keys() - {"training", "validate_args"} if not name.startswith("_"))
-        unsaved = (f"{name}={vars(part)[name]}" for name in names if isinstance(vars(part)[name], bool | float | str))
-        words += [type(part).__name__, *unsaved]
-    return words
 
 
 def load_agent(path: str | os.PathLike[str], agent: Agent | None = None) -> LiveAgent:
@@ -204,13 +204,6 @@ def load_agent(path: str | os.PathLike[str], agent: Agent | None = None) -> Live
             f"{file} holds no live agent. A checkpoint of `torchbandit run` is for its --resume; "
             "load_agent reads those of `torchbandit evaluate` and LiveAgent.save"
         )
+    agent = restore(saved["structure"], saved["agent"], agent)
     encoding = FeatureEncoding.from_state_dict(saved["encoding"])
-    if agent is None:  # Every number is in the state, so only the likelihood's kind has to be right.
-        agent = default_agent(1, encoding, reward_stddev=1.0 if "Normal" in saved["structure"] else None)
-    if _structure(agent) != saved["structure"]:
-        raise ValueError(
-            f"{file} holds an agent made of {', '.join(saved['structure'])}; "
-            "pass a new one that is built the same way: load_agent(path, agent)"
-        )
-    agent.load_state_dict(saved["agent"])
     return LiveAgent(agent, encoding, saved["arms"], saved["clock"] and Clock(**saved["clock"]))

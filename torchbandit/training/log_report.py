@@ -20,26 +20,25 @@ _FEW_ROWS = 1000  # Under this, and under a tenth of the log, an effective sampl
 
 def describe_log(log: Log) -> str:
     rows, missing = len(log.rewards), int(log.rewards.isnan().sum())
-    dropped = [f"{name} ({reason})" for name, reason in log.encoding.dropped.items()]
     lines = [
         f"{rows:,} rows, {len(log.arms):,} actions, {len(log.encoding.names):,} features with the constant",
-        f"Columns used: {', '.join(log.encoding.columns) or 'none'}",
-        f"Columns dropped: {', '.join(dropped) or 'none'}",
+        *log.encoding.describe().splitlines(),
     ]
     if missing:
         lines.append(f"Rows with no reward, which are left out: {missing:,}. If that means no click, write 0 there.")
-    return "\n".join(_wrap(line if line.isprintable() else repr(line)) for line in lines)
+    return "\n".join(map(_wrap, lines))
 
 
 def describe_results(agents: Mapping[str, Evaluation]) -> str:
-    rows = [[name, *(_format(getattr(each, name)) for each in agents.values())] for name in ESTIMATORS]
+    digits = _digits(agents["logged"].ips)
+    rows = [[name, *(_format(getattr(each, name), digits) for each in agents.values())] for name in ESTIMATORS]
     rows.append(["effective rows", *(f"{each.ess:,.0f}" for each in agents.values())])
     rows.append(["replayed rows", *(f"{each.replayed:,}" for each in agents.values())])
     estimand = (
         "Mean reward for a row, with 95% intervals. ips, snips and dr value an agent that is trained on all the "
         "earlier rows of the log. replay values one that learns only from its own choices, over the replayed rows."
     )
-    verdicts = (_verdict(*pair, agents) for pair in itertools.combinations(agents, 2))
+    verdicts = (_verdict(*pair, agents, digits) for pair in itertools.combinations(agents, 2))
     notes = "\n".join(map(_wrap, [*verdicts, *_warnings(agents)]))
     return f"{_wrap(estimand)}\n\n{outputs.format_table(['', *agents], rows)}\n\n{notes}"
 
@@ -67,11 +66,12 @@ def write_results(folder: Path, rows: int, agents: Mapping[str, Evaluation]) -> 
     outputs.write_summary(folder, {"rows": rows, "agents": summary})
 
 
-def _verdict(first: str, second: str, agents: Mapping[str, Evaluation]) -> str:
+def _verdict(first: str, second: str, agents: Mapping[str, Evaluation], digits: int) -> str:
     gain = agents[first].gain_over(agents[second])
+    difference = f"the difference is {_format(gain, digits)}."
     if gain.low > 0 or gain.high < 0:
-        return f"{first} earns {'more' if gain.low > 0 else 'less'} than {second}: the difference is {_format(gain)}."
-    return f"This log cannot tell {first} and {second} apart: the difference is {_format(gain)}."
+        return f"{first} earns {'more' if gain.low > 0 else 'less'} than {second}: {difference}"
+    return f"This log cannot tell {first} and {second} apart: {difference}"
 
 
 def _warnings(agents: Mapping[str, Evaluation]) -> Iterator[str]:
@@ -85,12 +85,15 @@ def _warnings(agents: Mapping[str, Evaluation]) -> Iterator[str]:
             yield f"Warning: the logger seldom chose as {name} does, so the log is worth only {each.ess:,.0f} rows."
 
 
-def _format(estimate: Estimate) -> str:
-    """Show as many digits as the interval's width makes meaningful."""
+def _digits(estimate: Estimate) -> int:
+    """Count the decimals that the interval's width makes meaningful."""
+    width = estimate.high - estimate.low
+    return max(0, 1 - math.floor(math.log10(width / 2))) if 1e-12 < width < math.inf else 3
+
+
+def _format(estimate: Estimate, digits: int) -> str:
     if not all(map(math.isfinite, estimate)):
         return "no estimate"
-    nearest = min(filter(None, (estimate.value - estimate.low, estimate.high - estimate.value)), default=1.0)
-    digits = min(6, max(0, 1 - math.floor(math.log10(nearest))))
     value, low, high = (f"{x:z.{digits}f}" for x in estimate)
     return f"{value} [{low}, {high}]"
 
