@@ -16,7 +16,7 @@ from torchbandit.functional.links import mills_excess
 
 Graph = Callable[[list[Tensor]], Sequence[Tensor]]  # It empties the list that it is given.
 
-_FEWEST_VALUES_TO_SHARE = 150_000  # With fewer, threads spend longer waiting for each other than they save.
+_FEWEST_VALUES_TO_SHARE = 100_000  # With fewer, threads spend longer waiting for each other than they save.
 
 
 class StoreReusedValues(CustomGraphPass):
@@ -30,7 +30,7 @@ class StoreReusedValues(CustomGraphPass):
         work: dict[fx.Node, int] = {}
         for node in graph.nodes:
             is_view, value = getattr(node.target, "is_view", False), node.meta.get("val")
-            inlined = is_view or torch.Tag.pointwise in getattr(node.target, "tags", ())
+            inlined = is_view or _is_pointwise(node)
             operands = [x for x in node.args if isinstance(x, fx.Node)]
             work[node] = (not is_view) + sum(work[x] for x in operands) if inlined else 0
             if node.target is torch.ops.aten.sum.dim_IntList:  # Inductor's own guess at a layout can be far off.
@@ -77,8 +77,6 @@ def build(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -
         "size_asserts": False,  # The graph is kept under a key that holds every shape.
         "alignment_asserts": False,
     }
-    if sum(x.numel() for x in inputs) < _FEWEST_VALUES_TO_SHARE:
-        options["cpp.threads"] = 1
     bare: list[Any] = []
 
     def keep_bare(graph: fx.GraphModule, examples: Any, **kwargs: Any) -> Any:
@@ -92,6 +90,8 @@ def build(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -
         stand_ins = {torch.ops.aten.special_log_ndtr.default: _log_ndtr}
         traced = make_fx(function, stand_ins, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
         outputs = _outputs(traced)
+        if _widest_step(traced) < _FEWEST_VALUES_TO_SHARE:
+            options["cpp.threads"] = 1
         wrapped: Any = compile_fx(traced, examples, inner_compile=keep_bare, config_patches=options)
     # With no gradient to track, autograd's wrapper has nothing to do, and takes as long as a small round.
     if len(bare) == 1 and not torch.is_grad_enabled():
@@ -99,6 +99,15 @@ def build(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -
         if len(graph.graph.find_nodes(op="placeholder")) == len(inputs) and _outputs(graph) == outputs:
             return compiled.current_callable
     return lambda tensors: wrapped(*tensors)
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _widest_step(graph: fx.GraphModule) -> int:
+    values = (node.meta.get("val") for node in graph.graph.nodes if _is_pointwise(node))
+    return max((x.numel() for x in values if isinstance(x, Tensor)), default=0)
 
 
 def _outputs(graph: fx.GraphModule) -> int:

@@ -49,6 +49,8 @@ def one_hot(index: Tensor, size: int) -> Tensor:
 
 def pick(values: Tensor, index: Tensor) -> Tensor:
     """Return `[..., *batch]` from `values [A, ..., *batch]`, at each replica's `index [*batch]`."""
+    if values.shape[0] == 1:
+        return values.squeeze(0)
     if not index.ndim:
         return values.index_select(0, index).squeeze(0)
     return values.gather(0, index.expand(1, *values.shape[1:]))[0]

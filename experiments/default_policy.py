@@ -1,0 +1,48 @@
+"""The regret of each policy under `AdaptiveFilter`, and of `AdaptiveFilter` beside each fixed drift rate.
+
+    python -m experiments.default_policy
+
+The defaults were chosen on seed 1001. The documented figures use seed 0.
+"""
+
+import argparse
+
+import pandas as pd
+
+import torchbandit as tb
+from experiments.problems import PROBLEMS, ROUNDS, cell
+
+POLICIES = {
+    **{f"Thompson, scale {scale}, optimistic": tb.ThompsonSampling(scale, True) for scale in (0.15, 0.3, 0.5, 1)},
+    **{f"Thompson, scale {scale}": tb.ThompsonSampling(scale) for scale in (0.3, 1)},
+    "BayesUCB(0.84)": tb.BayesUCB(0.84),
+    "EpsilonGreedy(0.05)": tb.EpsilonGreedy(0.05),
+}
+FIXED_RATES = (0, 3e-4, 9e-4, 3e-3, 1e-2, 3e-2)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--problems", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
+    parser.add_argument("--replicas", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args(arguments)
+
+    agents = {name: (tb.AdaptiveFilter, {}, policy) for name, policy in POLICIES.items()}
+    for rate in FIXED_RATES:
+        agents[f"default policy, fixed drift {rate:g}"] = tb.MomentFilter, {"dynamics": tb.RandomWalk(rate)}, None
+    agents["BayesUCB(0.84), Laplace, drift 0.0009"] = tb.LaplaceFilter, {"dynamics": tb.RandomWalk(9e-4)}, tb.BayesUCB()
+
+    def regret(problem, kind, settings, policy):
+        env = PROBLEMS[problem](batch_shape=(args.replicas,), seed=args.seed)
+        agent = tb.Agent(kind(env.num_arms, env.dim, batch_shape=env.batch_shape, **settings), policy, seed=args.seed)
+        return cell(tb.simulate(agent, env, args.rounds, compile=args.rounds > 500).regret.sum(0))
+
+    table = pd.DataFrame({p: {name: regret(p, *agent) for name, agent in agents.items()} for p in args.problems})
+    print(table.to_string())
+    return table
+
+
+if __name__ == "__main__":
+    main()
