@@ -13,12 +13,13 @@ import torchbandit as tb
 from experiments.problems import PROBLEMS, ROUNDS, cell
 
 POLICIES = {
-    **{f"Thompson, scale {scale}, optimistic": tb.ThompsonSampling(scale, True) for scale in (0.15, 0.3, 0.5, 1)},
+    "Thompson, scale 0.6, floor 0.8 (default)": tb.ThompsonSampling(0.6, floor=0.8),
+    **{f"Thompson, scale {scale}, optimistic": tb.ThompsonSampling(scale, True) for scale in (0.3, 0.5)},
     **{f"Thompson, scale {scale}": tb.ThompsonSampling(scale) for scale in (0.3, 1)},
     "BayesUCB(0.84)": tb.BayesUCB(0.84),
     "EpsilonGreedy(0.05)": tb.EpsilonGreedy(0.05),
 }
-FIXED_RATES = (0, 3e-4, 9e-4, 3e-3, 1e-2, 3e-2)
+FIXED_RATES = (0, 9e-4, 3e-3, 1e-2, 3e-2)
 
 
 def main(arguments=None):

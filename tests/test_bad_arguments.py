@@ -77,7 +77,7 @@ def test_nothing_broadcasts_silently(rounds, name):
         ("mask", lambda agent: agent.select([1.0, 0.0], [0, 1, 2])),
         ("mask", lambda agent: agent.select([1.0, 0.0], [True, False, False], top_k=2)),
         ("top_k", lambda agent: agent.select([1.0, 0.0], top_k=0)),
-        ("at least 4", lambda agent: agent.select([1.0, 0.0], top_k=4)),
+        ("top_k", lambda agent: agent.select([1.0, 0.0], top_k=4)),
         ("samples", lambda agent: agent.probabilities([1.0, 0.0], samples=0)),
         ("arm_features", lambda agent: agent.select([1.0, 0.0], arm_features=torch.ones(3, 1))),
         ("dt", lambda agent: agent.advance(-1)),

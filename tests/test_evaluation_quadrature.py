@@ -33,8 +33,8 @@ def test_chances_are_within_a_thousandth(floored, decades, crowd):
         deviation[0] *= trial % 2  # A point mass
         if crowd:  # Its best draw is as good as the others'.
             mean[1], copies[1] = -3.5 * deviation[1], crowd
-        arms = (torch.tensor(x.repeat(copies)) for x in (mean, deviation))
-        found = chance_of_largest(*arms, torch.ones(copies.sum(), dtype=torch.bool), floored)
+        arms = [torch.tensor(x.repeat(copies)) for x in (mean, deviation)]
+        found = chance_of_largest(*arms, torch.ones(copies.sum(), dtype=torch.bool), arms[0] if floored else None)
         assert found[copies.cumsum() - 1].numpy() == pytest.approx(
             reference(mean, deviation, copies, floored), abs=1e-3
         )
@@ -43,12 +43,12 @@ def test_chances_are_within_a_thousandth(floored, decades, crowd):
 def test_small_chances_are_right_in_proportion():
     gaps = torch.arange(1.0, 7.0, dtype=torch.float64)  # Down to a chance of 1e-5
     mean = torch.stack([gaps, 0 * gaps], 1)
-    found = chance_of_largest(mean, torch.ones_like(mean), torch.tensor([True, True]), False)
+    found = chance_of_largest(mean, torch.ones_like(mean), torch.tensor([True, True]), None)
     assert found[:, 1].numpy() == pytest.approx(ndtr(-gaps.numpy() / 2**0.5), rel=0.01)
 
 
 @pytest.mark.parametrize(("floored", "tied"), [(False, 0.25), (True, 1 / 6)])
 def test_ties_are_split_and_masked_arms_get_nothing(floored, tied):
     mean, deviation = torch.tensor([1.0, 1.0, 1.0, 9.0]), torch.tensor([0.0, 0.0, 2.0, 1.0])
-    found = chance_of_largest(mean, deviation, torch.tensor([True, True, True, False]), floored)
+    found = chance_of_largest(mean, deviation, torch.tensor([True, True, True, False]), mean if floored else None)
     assert found.tolist() == pytest.approx([tied, tied, 1 - 2 * tied, 0], abs=1e-6) and found[3] == 0

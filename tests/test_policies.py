@@ -12,7 +12,7 @@ import torchbandit as tb
 
 POLICIES = {
     "thompson": tb.ThompsonSampling(),
-    "optimistic": tb.ThompsonSampling(0.5, optimistic=True),
+    "optimistic": tb.ThompsonSampling(0.6, floor=0.8),
     "bayes-ucb": tb.BayesUCB(0.84),
     "tail": tb.BayesUCB(tail=tb.PowerSchedule(1, 1)),
     "ucb1": tb.UCB1(),
@@ -85,8 +85,18 @@ def test_epsilon_greedy_explores_among_the_available_arms():
     assert_close(agent.probabilities(ONE, MASK), double([0.1, 0, 0.8, 0.1]))
 
 
+def test_a_floor_lies_that_many_deviations_up():
+    agent = agent_with(tb.ThompsonSampling(0.0, floor=0.8), [1.0, 0.0, 0.0], [0.0001, 1.5, 1.7])
+    assert agent.probabilities(ONE).tolist() == pytest.approx([0, 0, 1], abs=1e-9)  # 1.008, 0.980 and 1.043
+    belief = tb.MomentFilter(1, 1, likelihood=tb.Softmax(3, [0, 1, 5]), prior_variance=1e-4)
+    posterior = belief.posterior(ONE)
+    assert (posterior.upper(torch.tensor(2.0)) - posterior.estimate).item() == pytest.approx(
+        2 * posterior.stddev.item(), rel=0.02
+    )
+
+
 def test_the_default_policy_keeps_exploring():
-    assert (frequencies(agent_with(None, [0.0, 1.0], [1.0, 1.0]), ONE, requests=5000) > 0.005).all()
+    assert (frequencies(agent_with(None, [0.0, 1.0], [1.0, 1.0]), ONE, requests=50_000) > 0.0005).all()
 
 
 @pytest.mark.parametrize("policy", POLICIES)

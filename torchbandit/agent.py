@@ -28,7 +28,7 @@ class Agent(Snapshotting):
 
     Args:
         filter: The belief about the arms.
-        policy: How to act on it. By default, optimistic Thompson sampling at half scale.
+        policy: How to act on it. By default, `ThompsonSampling(scale=0.6, floor=0.8)`.
         encoder: Maps contexts `[N, *context_shape]` to the filter's features `[N, d]`. The agent calls it in
             evaluation mode, and never trains it by itself.
         context_shape: The shape of one context, if it isn't the filter's `(d,)`.
@@ -243,7 +243,9 @@ class Agent(Snapshotting):
                 checks.check_shape("mask", mask, shape)
             mask = (mask & self.available).expand(shape)
         needed = 1 if top_k is None else checks.check_count("top_k", top_k)
-        if needed > inputs.num_arms or (inputs.validate and (mask is not None or needed > 1)):
+        if needed > inputs.num_arms:
+            raise ValueError(f"top_k must be at most the number of arms, {inputs.num_arms}, got {top_k}")
+        if inputs.validate and (mask is not None or needed > 1):
             offered = (self.available if mask is None else mask).sum(-1)
             checks.check_values("the number of arms that mask leaves", offered, offered >= needed, f"at least {needed}")
         return features, mask, inputs.arm_features(arm_features, leading)

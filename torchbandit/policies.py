@@ -35,17 +35,19 @@ class ThompsonSampling(Policy):
     Args:
         scale: Multiplies the drawn activation's deviation from its mean. Below 1 explores less.
         optimistic: Never score an arm below its estimate (May et al., 2012).
+        floor: Raises that lower limit by this many of the activation's standard deviations, and implies `optimistic`.
     """
 
-    def __init__(self, scale: Values = 1.0, optimistic: bool = False) -> None:
+    def __init__(self, scale: Values = 1.0, optimistic: bool = False, *, floor: Values = 0.0) -> None:
         super().__init__()
         self.register_setting("scale", scale, at_least=0)
-        self.optimistic = optimistic
+        self.register_setting("floor", floor, at_least=0)
+        self.optimistic = bool(optimistic or self.floor.any())
 
     def score(self, posterior: Posterior, counts: Tensor, round: Tensor, noise: Noise) -> Tensor:
         posterior = posterior.ordinal
         draw = posterior.sample(noise=noise, scale=self.scale)
-        return torch.maximum(draw, posterior.estimate) if self.optimistic else draw
+        return torch.maximum(draw, posterior.upper(self.floor)) if self.optimistic else draw
 
     def probabilities(
         self, posterior: Posterior, counts: Tensor, round: Tensor, mask: Tensor, noise: Noise
@@ -53,7 +55,8 @@ class ThompsonSampling(Policy):
         if not isinstance(posterior, ScalarPosterior) or type(self).score is not ThompsonSampling.score:
             return None
         mean, deviation = posterior.centre.movedim(0, -1), (self.scale * posterior.variance.sqrt()).movedim(0, -1)
-        chances = ranking.chance_of_largest(mean, deviation, mask, self.optimistic)
+        floor = posterior.ordinal.upper(self.floor) if self.optimistic else None
+        chances = ranking.chance_of_largest(mean, deviation, mask, floor)
         # An uncertain arm can always win, however far its chance lies below what the quadrature resolves.
         return torch.where(mask & (deviation > 0), chances.clamp(min=1e-12), chances)
 
@@ -121,5 +124,9 @@ class Uniform(Policy):
 
 
 def default_policy() -> Policy:
-    """Return the policy of an agent that is given none. `experiments/default_policy.py` is the evidence for it."""
-    return ThompsonSampling(scale=0.5, optimistic=True)
+    """Return the policy of an agent that is given none. docs/choosing.md has the evidence for it.
+
+    The floor makes most rounds those of an upper confidence bound, which wastes little under drift. The draws
+    above it give every arm a chance in every round.
+    """
+    return ThompsonSampling(scale=0.6, floor=0.8)

@@ -17,7 +17,7 @@ from torchbandit.functional.linalg import one_hot, pick
 from torchbandit.functional.noise import Noise
 
 _FEWEST_ROUNDS_TO_CHUNK = 8
-_MOST_VALUES_TO_STEP = 1200  # Compiled, a belief this small is updated faster than a chunk is set up.
+_MOST_VALUES_TO_STEP = 2000  # Compiled, a belief this small is updated faster than a chunk is set up.
 
 
 class GaussianState(NamedTuple):

@@ -52,6 +52,19 @@ class Posterior:
         ordinal.linked = self.categorical
         return ordinal
 
+    def upper(self, deviations: Tensor) -> Tensor:
+        """The expected reward with the activation raised by this many of its standard deviations.
+
+        Categorical activations move in the direction that raises the reward fastest.
+        """
+        if self.categorical:
+            slope = self.likelihood.mean_slope(self.centre.movedim(1, 0)).movedim(0, 1)
+            direction = matvec(self.variance, slope)
+            rise = direction * (direction * slope).sum(1, keepdim=True).clamp(min=1e-30).rsqrt()
+        else:
+            rise = self.variance.sqrt()
+        return self._link(torch.addcmul(self.centre, deviations.to(dtype=rise.dtype), rise)).movedim(0, -1)
+
     def quantile(self, p: Number) -> Tensor:
         if not isinstance(p, Tensor):
             if not 0 < p < 1:

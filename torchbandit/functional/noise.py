@@ -28,6 +28,8 @@ _SMALL_DRAW = 256
 
 def derive_seed(seed: int | None, *purpose: object) -> int:
     """Hash `seed` into a 62-bit seed whose stream is unrelated to any other purpose's. `None` takes fresh entropy."""
+    if seed is not None and not hasattr(seed, "__index__"):
+        raise TypeError(f"seed must be an integer or None, got {seed!r}")
     text = repr((secrets.randbits(64) if seed is None else int(seed), *purpose))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 2
 

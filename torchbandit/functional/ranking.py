@@ -38,15 +38,15 @@ def even_split(marked: Tensor, dtype: torch.dtype) -> Tensor:
     return marked.to(dtype) / marked.sum(-1, keepdim=True)
 
 
-def chance_of_largest(mean: Tensor, deviation: Tensor, mask: Tensor, floored: bool) -> Tensor:
+def chance_of_largest(mean: Tensor, deviation: Tensor, mask: Tensor, floor: Tensor | None) -> Tensor:
     """Return the chance that each of some independent Gaussians is the largest, within 0.001, in float64.
 
-    If `floored`, each draw is raised to its mean. The largest value lies above `low`, and a narrow arm can only win
-    just above it. So coarse cells that widen geometrically find where that value falls, whatever the arms' scales,
-    and finer ones are put there. The cost is linear in the arms.
+    Each draw is raised to its `floor`, which is at or above its mean. The largest value lies above `low`, and a narrow
+    arm can only win just above it. So coarse cells that widen geometrically find where that value falls, whatever the
+    arms' scales, and finer ones are put there. The cost is linear in the arms.
     """
     mean, deviation = torch.where(mask, mean.double(), -math.inf), deviation.double()
-    least = mean if floored else mean - 5 * deviation
+    least = mean - 5 * deviation if floor is None else torch.where(mask, floor.double(), -math.inf)
     low = least.amax(-1, keepdim=True)
     reach = (mean + 7 * deviation - low).clamp(min=0)
     widest = reach.amax(-1, keepdim=True).clamp(min=1e-300)

@@ -43,6 +43,9 @@ class Likelihood(Configurable):
 
     def derivatives(self, activation: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
         """Return the slope of `log_prob` in the activation, and minus its curvature."""
+        if torch.is_inference_mode_enabled():  # There, torch 2.11 gives slopes of 0.
+            with torch.inference_mode(False), torch.no_grad():
+                return Likelihood.derivatives(self, activation.clone(), reward.clone())
         slope = torch.func.grad(lambda a: self.log_prob(a, reward).sum())
         slopes, pull_back = torch.func.vjp(slope, activation)[:2]
         return slopes, -pull_back(torch.ones_like(slopes))[0]

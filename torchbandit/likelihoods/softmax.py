@@ -36,6 +36,11 @@ class Softmax(Likelihood):
     def mean(self, activation: Tensor) -> Tensor:
         return (spread_over(self.values.to(activation.dtype), activation.ndim - 1) * activation.softmax(0)).sum(0)
 
+    def mean_slope(self, activation: Tensor) -> Tensor:
+        """Return the slope of `mean` in each category's activation."""
+        values = spread_over(self.values.to(activation.dtype), activation.ndim - 1)
+        return activation.softmax(0) * (values - self.mean(activation))
+
     def sample(self, activation: Tensor, noise: Noise) -> Tensor:
         return (activation - (-noise.uniform(activation.shape).log()).log()).argmax(0).to(activation.dtype)
 
