@@ -1,4 +1,14 @@
-"""Linear dynamics that a particle filter learns as it goes."""
+"""Linear dynamics that a particle filter learns as it goes.
+
+Each particle carries the posterior of the dynamics given its own path (`functional/student.py`). With that alone,
+little is learned: a particle's statistics soon harden around its first few steps, and resampling leaves every
+particle with the same ancestor, and so with the same statistics. Two things make up for it. Each particle draws its
+own conjugate prior from a broad one, so that the rewards choose among them. And at an arm's `n`th reward a
+share `0.5 / n` take a new draw, so that there are always rivals, which cost less and less as evidence grows.
+"""
+
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -7,15 +17,35 @@ from torchbandit.dynamics.base import Dynamics
 from torchbandit.functional import student
 from torchbandit.functional.linalg import spread_over
 from torchbandit.functional.noise import Noise
+from torchbandit.functional.particles import keep_finite
 from torchbandit.settings import Values
+
+_NOISE_SPREAD = 2.0  # The deviation of the log noise variance: 95% of particles are within a factor of 50.
+_CATEGORY_SPREAD = 0.25  # How far a category's transition may lie from its particle's, for each unit of distance.
+_RENEWAL = 0.5
+
+
+class LearnedDynamics(NamedTuple):
+    """Estimates of `LinearDynamics`'s two arguments: `[*batch, A, d, d]`, or `[*batch, A, C, d, d]`."""
+
+    transition: Tensor
+    covariance: Tensor
 
 
 class UnknownLinearDynamics(Dynamics):
     """`β ← Lβ + ε` with `L` and the covariance of `ε` unknown, for each arm and category. For `ParticleFilter`.
 
-    Both are integrated out under the conjugate prior of Urteaga and Wiggins, with `L₀ = prior_transition · I`,
-    `B₀ = transition_variance · I`, `ν₀ = d - 1 + degrees_of_freedom` and `V₀ = degrees_of_freedom · noise_variance · I`.
-    So the first step is a Student-t with `degrees_of_freedom` and a squared scale of `noise_variance`, whatever `d`.
+    Both are integrated out under the conjugate prior of Urteaga and Wiggins. `L` is taken not to lengthen `β`.
+    `ParticleFilter.learned_dynamics` gives the estimates.
+
+    Args:
+        prior_transition: `L₀` is this times `I`.
+        transition_variance: `B₀` is this times `I`. An entry of `L` has this variance for each unit of the noise's.
+        noise_variance: The squared scale of the first step: `V₀ = degrees_of_freedom · noise_variance · I`.
+        degrees_of_freedom: Those of the first step, whatever `d`: `ν₀ = d - 1 + degrees_of_freedom`.
+        hierarchical: If true, the settings above are only the centre of the priors that the particles draw.
+            If false, every particle has that one prior for good, as in the paper.
+        learnable: Whether the two variances are parameters.
     """
 
     whole_rounds = True
@@ -23,10 +53,11 @@ class UnknownLinearDynamics(Dynamics):
     def __init__(
         self,
         prior_transition: Values = 1.0,
-        transition_variance: Values = 0.1,
-        noise_variance: Values = 0.01,
-        degrees_of_freedom: Values = 3.0,
+        transition_variance: Values = 0.01,
+        noise_variance: Values = 0.001,
+        degrees_of_freedom: Values = 10.0,
         *,
+        hierarchical: bool = True,
         learnable: bool = False,
     ) -> None:
         super().__init__()
@@ -34,27 +65,54 @@ class UnknownLinearDynamics(Dynamics):
         self.register_setting("transition_variance", transition_variance, at_least=0, learnable=learnable)
         self.register_setting("noise_variance", noise_variance, above=0, learnable=learnable)
         self.register_setting("degrees_of_freedom", degrees_of_freedom, at_least=1)
+        self.hierarchical = hierarchical
 
-    def prior_statistics(self, weights: Tensor) -> student.Statistics:
-        """Return the statistics for particles `weights [A, *batch, C, d, N]` that have not moved yet."""
-        dim = weights.shape[-2]
-        eye = torch.eye(dim, dtype=weights.dtype, device=weights.device).unsqueeze(-1)
-        eyes = eye.expand(*weights.shape[:-1], *weights.shape[-2:])
-        noise_scale = (self.degrees_of_freedom * self.noise_variance).sqrt()
-        scales = self.prior_transition, noise_scale, self.transition_variance.sqrt()
-        return student.Statistics(*(spread_over(scale.to(eye.dtype), 4) * eyes for scale in scales))
+    def prior_statistics(self, weights: Tensor, noise: Noise) -> student.Statistics:
+        """Return statistics with no path behind them, for particles `weights [..., *batch, C, d, N]`.
 
-    def move(
-        self, weights: Tensor, statistics: student.Statistics, moves: Tensor, start_size: Tensor, noise: Noise
-    ) -> tuple[Tensor, student.Statistics]:
-        """Move `weights [A, *batch, C, d, N]` one round, after `moves [A, *batch]` earlier ones.
-
-        Many sampled transitions are unstable, and an arm that isn't played has no data to weed them out. So a
-        particle is held within four times the size that a random walk with its own noise would have reached from
-        a start of mean squared size `start_size [A, *batch]`. Stable dynamics and random walks seldom meet that bound.
+        Each particle draws its own prior, which its categories share. Half keep the central transition. The others
+        leave it along an arc that passes through a random matrix and ends at its negative, most not far.
         """
-        freedom = spread_over(self.degrees_of_freedom.to(weights.dtype) + moves, 3)
-        moved, statistics = student.step(weights, statistics, student.standard_draw(weights.shape, freedom, noise))
-        step_size = (statistics.noise_root**2).sum((-2, -3)).unsqueeze(-2) / (freedom + 1)
-        bound = 16 * (spread_over(start_size, 3) + spread_over(moves + 1, 3) * step_size)
-        return moved * (bound / (moved * moved).sum(-2, keepdim=True).clamp(min=bound)).sqrt(), statistics
+        *lanes, categories, dim, count = weights.shape
+        settings = self.prior_transition, self.transition_variance, self.noise_variance, self.degrees_of_freedom
+        centre, column, variance, freedom = (spread_over(setting.to(weights.dtype), 4) for setting in settings)
+        eye = torch.eye(dim, dtype=weights.dtype, device=weights.device).unsqueeze(-1)
+        matrix, each = centre * eye, (*lanes, 1, 1, 1, count)
+        if self.hierarchical:
+            variance = variance * torch.exp(_NOISE_SPREAD * noise.normal(each))
+            distance = (2 * noise.uniform(each) - 1).clamp(min=0) ** 4
+            far = noise.normal((*lanes, 1, dim, dim, count)) / math.sqrt(dim)
+            matrix = torch.cos(math.pi * distance) * matrix + torch.sin(math.pi * distance) * far
+            column = column + (_CATEGORY_SPREAD * distance) ** 2 / (dim * variance)
+        full = (*lanes, categories, dim, dim, count)
+        return student.Statistics(
+            matrix.expand(full),
+            ((freedom * variance).sqrt() * eye).expand(full),
+            (column.sqrt() * eye).expand(full),
+            freedom.expand(each).squeeze(-2),
+        )
+
+    def renew(
+        self, weights: Tensor, statistics: student.Statistics, plays: Tensor, observed: Tensor, noise: Noise
+    ) -> student.Statistics:
+        """Give a few particles a new prior, if a reward was `observed [*batch]` after `plays [*batch]` earlier ones."""
+        if not self.hierarchical:
+            return statistics
+        chosen = noise.uniform(statistics.freedom.shape) < spread_over(observed * _RENEWAL / (1 + plays), 3)
+        pairs = zip(self.prior_statistics(weights, noise), statistics, strict=True)
+        return student.Statistics(
+            *(torch.where(chosen if new.ndim == chosen.ndim else chosen.unsqueeze(-2), new, old) for new, old in pairs)
+        )
+
+    def move(self, weights: Tensor, statistics: student.Statistics, noise: Noise) -> tuple[Tensor, student.Statistics]:
+        """Move `weights [..., C, d, N]` one round."""
+        draw = student.standard_draw(weights.shape, statistics.freedom, noise)
+        moved, statistics = student.step(weights, statistics, draw)
+        return keep_finite(moved), statistics
+
+    def estimate(self, statistics: student.Statistics, log_weights: Tensor, categorical: bool) -> LearnedDynamics:
+        """Average `L` and `V / ν` over the particles, whose `log_weights` are `[A, *batch, N]`."""
+        weights = log_weights.exp()[..., None, None, None, :]
+        estimates = statistics.matrix, student.noise_covariance(statistics)
+        means = ((keep_finite(x) * weights).sum(-1).movedim(0, -4) for x in estimates)
+        return LearnedDynamics(*(mean if categorical else mean.squeeze(-3) for mean in means))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchbandit.filters.posterior import Posterior, activation_root
-from torchbandit.functional import gaussian, particles
+from torchbandit.functional import gaussian, particles, student
 from torchbandit.functional.gaussian import Projection
 from torchbandit.functional.linalg import matvec, spread_over
 from torchbandit.functional.noise import Noise
@@ -32,13 +32,18 @@ class ParticleState(NamedTuple):
     pending_matrix: Tensor  # [A, D, D, *batch]
     pending_loc: Tensor  # [A, D, *batch]
     pending_cov: Tensor  # [A, D, D, *batch]
-    moves: Tensor  # [A, *batch], the transitions behind the three statistics below
+    plays: Tensor  # [A, *batch], the rewards seen, which only unknown dynamics count
     cloud: Tensor  # [A, *batch, D, N]
     log_weights: Tensor  # [A, *batch, N], normalised
     cumulative: Tensor  # [A, *batch, N], the weights summed, so that one particle is drawn in log N steps
-    matrix: Tensor  # This and the next two are `student.Statistics`, [A, *batch, C, d, d, N].
+    matrix: Tensor  # This and the next three are `student.Statistics`, [A, *batch, C, d, d, N].
     noise_root: Tensor  # With known dynamics they are empty, [A, *batch, 0].
     column_root: Tensor
+    freedom: Tensor  # [A, *batch, 1, 1, N]
+
+    @property
+    def statistics(self) -> student.Statistics:
+        return student.Statistics(self.matrix, self.noise_root, self.column_root, self.freedom)
 
 
 def behind_requests(x: Tensor, axis: int, requests: torch.Size) -> Tensor:

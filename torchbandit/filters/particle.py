@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchbandit.checks import check_count
 from torchbandit.dynamics import Dynamics, UnknownLinearDynamics
+from torchbandit.dynamics.unknown import LearnedDynamics
 from torchbandit.filters.base import Filter
 from torchbandit.filters.cloud import ParticlePosterior, ParticleState, behind_requests, draw_moved
 from torchbandit.filters.gaussian import gaussian_draw, gaussian_prior
@@ -75,8 +76,16 @@ class ParticleFilter(Filter):
         """`[*batch, A]`, for the weights as they are now."""
         return (-(2 * self.live_state.log_weights).logsumexp(-1)).exp().movedim(0, -1)
 
+    @property
+    def learned_dynamics(self) -> LearnedDynamics:
+        """The transition and noise covariance that `UnknownLinearDynamics` has learned so far."""
+        if not isinstance(self.dynamics, UnknownLinearDynamics):
+            raise ValueError(f"only UnknownLinearDynamics is learned by the filter, not {type(self.dynamics).__name__}")
+        state = self.live_state
+        return self.dynamics.estimate(state.statistics, state.log_weights, self.categories is not None)
+
     def _values(self) -> int:
-        per_particle = self.size + 2 + 3 * self.size * self.features * self.learns_dynamics
+        per_particle = self.size + 2 + (3 * self.size * self.features + 1) * self.learns_dynamics
         return 3 * super()._values() + self.num_particles * per_particle
 
     def _prior_state(self, arms: int, present: State = None) -> State:
@@ -85,14 +94,15 @@ class ParticleFilter(Filter):
         key = self.first_key.to(loc.device).clone() if present is None else present.key + derive_seed(self.num_arms)
         cloud, log_weights = loc.new_zeros(*lanes, self.size, count), loc.new_full((*lanes, count), -math.log(count))
         # The prior is itself a pending move, so no particle is drawn until its arm is played.
-        pending, statistics = (torch.zeros_like(cov), loc, cov), [loc.new_zeros(*lanes, 0)] * 3
+        pending, statistics = (torch.zeros_like(cov), loc, cov), [loc.new_zeros(*lanes, 0)] * 4
         if isinstance(self.dynamics, UnknownLinearDynamics):
             moved = (
                 x.movedim(tuple(range(1, n + 1)), tuple(range(-n, 0))) for x, n in zip(pending, (2, 1, 2), strict=True)
             )
-            cloud = particles.move(cloud, *moved, noise=Noise(key - 1, loc.dtype))
+            noise = Noise(key - 1, loc.dtype)
+            cloud = particles.move(cloud, *moved, noise=noise)
             pending = identity_like(cov).expand_as(cov), torch.zeros_like(loc), torch.zeros_like(cov)
-            statistics = list(self.dynamics.prior_statistics(cloud.unflatten(-2, (-1, self.features))))
+            statistics = list(self.dynamics.prior_statistics(cloud.unflatten(-2, (-1, self.features)), noise))
         ess, cumulative = loc.new_full(self.batch_shape, count), _even_cumulative(log_weights).expand_as(log_weights)
         return ParticleState(
             loc, cov, clock, seen, key, ess, *pending, loc.new_zeros(lanes), cloud, log_weights, cumulative, *statistics
@@ -130,7 +140,8 @@ class ParticleFilter(Filter):
         ess = (1 / (weights * weights).sum(-1)).clamp(max=count).detach()
         loc = particles.weighted_mean(cloud, weights)
         # When a few particles hold all the weight, their covariance says nothing. Then the earlier spread stands in.
-        spread = torch.lerp(weights, before.exp(), spread_over(ess, 1) ** -3) if self.rejuvenate else weights
+        degenerate = ess**-3
+        spread = torch.lerp(weights, before.exp(), spread_over(degenerate, 1)) if self.rejuvenate else weights
         cov = particles.weighted_covariance(cloud, spread, loc)
 
         resample = (ess <= self.resample_below * count) & observed
@@ -147,10 +158,15 @@ class ParticleFilter(Filter):
             "log_weights": torch.where(chosen, even, log_weights),
             "cumulative": torch.where(chosen, _even_cumulative(weights), cumulative),
         }
-        if self.learns_dynamics:
-            rows |= {name: _descend(getattr(state, name)[place][0], ancestors) for name in student.Statistics._fields}
+        played = one_hot(action, len(state.loc))
+        if isinstance(self.dynamics, UnknownLinearDynamics):
+            statistics = student.Statistics(*(_descend(x[place][0], ancestors) for x in state.statistics))
+            by_category, plays = cloud.unflatten(-2, (-1, self.features)), pick(state.plays, action)
+            rows |= self.dynamics.renew(by_category, statistics, plays, observed, noise)._asdict()
+            state = state._replace(plays=state.plays + (played & observed))
 
-        kernel = resample.to(loc.dtype) * (particles.kernel_variance(count, self.size) if self.rejuvenate else 0.0)
+        # A degenerate cloud takes a wider kernel, so that it grows toward a truth that lies outside it.
+        kernel = (resample & self.rejuvenate) * (degenerate / 2).clamp(min=particles.kernel_variance(count, self.size))
         loc, cov = loc.movedim(-1, 0).contiguous(), cov.movedim((-2, -1), (0, 1)).contiguous()
         shrinkage = (1 - kernel).sqrt()
         moments = {
@@ -160,7 +176,6 @@ class ParticleFilter(Filter):
             "pending_loc": (1 - shrinkage) * loc,
             "pending_cov": kernel * cov,
         }
-        played = one_hot(action, len(state.loc))
         changed = {name: _for_played(played, value, getattr(state, name)) for name, value in moments.items()}
         # Copying every arm's particles to change one arm's would make the cost grow with the arms.
         put = Tensor.index_put if torch.is_grad_enabled() else Tensor.index_put_
@@ -177,18 +192,12 @@ class ParticleFilter(Filter):
         return state._replace(loc=loc, cov=cov, pending_matrix=matrix, pending_loc=pending_loc, pending_cov=pending_cov)
 
     def _move_every_particle(self, state: State, dynamics: UnknownLinearDynamics) -> State:
-        second_moments = self.prior.cov(state.cov).diagonal(0, 1, 2).movedim(-1, 1) + self.prior.loc(state.loc) ** 2
-        cloud, statistics = dynamics.move(
-            state.cloud.unflatten(-2, (-1, self.features)),
-            student.Statistics(state.matrix, state.noise_root, state.column_root),
-            state.moves,
-            second_moments.mean(1) * self.features,
-            Noise(state.key, state.loc.dtype),
-        )
+        by_category = state.cloud.unflatten(-2, (-1, self.features))
+        cloud, statistics = dynamics.move(by_category, state.statistics, Noise(state.key, state.loc.dtype))
         cloud, weights = cloud.flatten(-3, -2), state.log_weights.exp()
         loc = particles.weighted_mean(cloud, weights)
         cov = particles.weighted_covariance(cloud, weights, loc).movedim((-2, -1), (1, 2))
-        changed = {"key": state.key + 1, "moves": state.moves + 1, "cloud": cloud, **statistics._asdict()}
+        changed = {"key": state.key + 1, "cloud": cloud, **statistics._asdict()}
         return state._replace(loc=loc.movedim(-1, 1), cov=cov, **changed)
 
     def _choose(self, replicas: Tensor, chosen: State, otherwise: State) -> State:

@@ -30,8 +30,8 @@ def move(cloud: Tensor, matrix: Tensor, loc: Tensor, cov: Tensor, *, noise: Nois
 
 
 def keep_finite(cloud: Tensor) -> Tensor:
-    """Bound the particles, since one infinite particle would spoil every weighted sum even with no weight."""
-    return torch.where(cloud.abs() < LIMIT, cloud, LIMIT)
+    """Send an exploded particle back to the origin. Merely bounded, it would still swamp every weighted sum."""
+    return torch.where(cloud.abs() < LIMIT, cloud, 0)
 
 
 def reweight(log_weights: Tensor, log_likelihood: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Resamplers. Each maps cumulative weights `[..., N]`, which end at 1, to `N` ancestors `[..., N]`."""
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -28,7 +29,9 @@ def multinomial(cumulative: Tensor, noise: Noise) -> Tensor:
 
 def draw_indices(cumulative: Tensor, uniform: Tensor) -> Tensor:
     """Return the particle that each of `uniform [..., K]` falls on."""
-    return torch.searchsorted(cumulative.contiguous(), uniform.contiguous()).clamp(max=cumulative.shape[-1] - 1)
+    with warnings.catch_warnings():  # Under `vmap` torch lays the values out itself, and then warns of its layout.
+        warnings.filterwarnings("ignore", r"torch\.searchsorted\(\): input value")
+        return torch.searchsorted(cumulative.contiguous(), uniform.contiguous()).clamp(max=cumulative.shape[-1] - 1)
 
 
 def _from_strata(cumulative: Tensor, offset_in: Callable[[Tensor], Tensor]) -> Tensor:
