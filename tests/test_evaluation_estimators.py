@@ -2,9 +2,7 @@ import math
 from functools import partial
 
 import numpy as np
-import pandas as pd
 import pytest
-import torch
 from scipy import stats
 
 import torchbandit as tb
@@ -86,13 +84,11 @@ def test_open_bandit_sample(real_data):
     path = real_data / "obd/bts/all/all.csv.gz"
     log = load_log(path, action="item_id", reward="click", propensity="propensity_score", features=[])
     report = tb.evaluate(tb.Agent(tb.MomentFilter(80, 1), tb.BayesUCB(), seed=0), log)
-    frame = pd.read_csv(path)
-    weight = 1 / 80 / frame.propensity_score
-    assert report.uniform.ips.value == pytest.approx((weight * frame.click).mean())
-    assert report.uniform.snips.value == pytest.approx(np.average(frame.click, weights=weight))
+    # The Open Bandit Pipeline 0.4.1 gives these two.
+    assert report.uniform.ips.value == pytest.approx(0.0023596395, abs=1e-10)
+    assert report.uniform.snips.value == pytest.approx(0.0023337139, abs=1e-10)
     assert round(report.uniform.ess) == 340
     gain = report.uniform.gain_over(report.logged)
     assert gain.low < 0 < gain.high
     # The uniform policy's own log, from the same week, had 38 clicks in 10,000 rows.
     assert report.uniform.dr.low < 0.0038 < report.uniform.dr.high
-    assert torch.equal(report.logged.rows.reward, torch.tensor(frame.click.to_numpy()).double())

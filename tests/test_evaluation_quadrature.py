@@ -8,24 +8,24 @@ from torchbandit.functional.ranking import chance_of_largest
 POINTS = 5000
 
 
-def reference(mean, deviation, copies, floored):
+def reference(mean, deviation, copies, floor):
     """Average the chance that the rest lie below an arm over its quantiles. That is monotone: the error is under 2e-4.
 
-    Each mean and deviation stands for `copies` arms. Equal means would tie if `floored`, which copies alone may do.
+    Each mean and deviation stands for `copies` arms. Draws are raised to `floor` deviations above their means.
     """
     quantiles, chances = ndtri((np.arange(POINTS) + 0.5) / POINTS), []
     for arm, own in enumerate(np.eye(len(mean))):
-        draws = mean[arm] + deviation[arm] * (np.maximum(quantiles, 0) if floored else quantiles)
+        draws = mean[arm] + deviation[arm] * np.maximum(quantiles, floor)
         z = (draws[:, None] - mean) / np.maximum(deviation, 1e-200)
-        below = np.where(floored & (z < 0), 0, ndtr(z))
+        below = np.where(z < floor, 0, ndtr(z))
         chances.append((below ** (copies - own)).prod(1).mean())
     return np.array(chances)
 
 
-@pytest.mark.parametrize("floored", [False, True])
+@pytest.mark.parametrize("floor", [-np.inf, 0, 4 / 3])
 @pytest.mark.parametrize("decades", [1, 3, 10])
 @pytest.mark.parametrize("crowd", [0, 3000])
-def test_chances_are_within_a_thousandth(floored, decades, crowd):
+def test_chances_are_within_a_thousandth(floor, decades, crowd):
     random = np.random.default_rng(decades)
     for trial in range(20):
         deviation = 10 ** (-decades * random.random(3))[random.integers(3, size=6)] * random.lognormal(0, 0.5, 6)
@@ -34,10 +34,9 @@ def test_chances_are_within_a_thousandth(floored, decades, crowd):
         if crowd:  # Its best draw is as good as the others'.
             mean[1], copies[1] = -3.5 * deviation[1], crowd
         arms = [torch.tensor(x.repeat(copies)) for x in (mean, deviation)]
-        found = chance_of_largest(*arms, torch.ones(copies.sum(), dtype=torch.bool), arms[0] if floored else None)
-        assert found[copies.cumsum() - 1].numpy() == pytest.approx(
-            reference(mean, deviation, copies, floored), abs=1e-3
-        )
+        floors = arms[0] + floor * arms[1] if floor >= 0 else None
+        found = chance_of_largest(*arms, torch.ones(copies.sum(), dtype=torch.bool), floors)[copies.cumsum() - 1]
+        assert found.numpy() == pytest.approx(reference(mean, deviation, copies, floor), abs=1e-3)
 
 
 def test_small_chances_are_right_in_proportion():

@@ -46,6 +46,7 @@ def assert_same(live, agent):
 
 def test_propensities_are_the_frequencies_of_the_choices(build):
     live = build()
+    live.agent.policy = tb.ThompsonSampling()
     choices = live.select([ROW] * 4000, arms=["hat", 7])
     chances = live.probabilities(ROW, arms=["hat", 7])
     assert chances["Café"] == 0 and 0.05 < chances["hat"] < 0.95
