@@ -72,6 +72,18 @@ def test_from_a_log_to_a_warm_agent(evaluate, capsys):
     assert json.loads(Path("out/summary.json").read_text()) == summary
 
 
+def test_the_first_releases_checkpoint_still_opens():
+    """The command wrote this file from `clicks(400)`, with `--time when`. Users hold such files: never remake it."""
+    live, last = tb.load_agent(Path(__file__).parent / "checkpoints/evaluate-0.1.0.pt"), clicks(400).when.max()
+    assert live.arms == ["007", "../hat", "=Café"] and live.agent.counts.sum() == 400
+    assert (live.clock.now, live.clock.unit) == (last.timestamp(), 7 * 3600)
+    rows = [{"age": age, "device": "téléviseur", "when": last + pd.Timedelta(hours=1)} for age in (23, 57)]
+    assert [choice.arm for choice in live.select(rows)] == ["=Café", "007"]
+    before = live.agent.filter.posterior(live.encoding.encode(rows[0])).mean[2]
+    live.update(rows[0], "=Café", 0)
+    assert 0.7 < live.agent.filter.posterior(live.encoding.encode(rows[0])).mean[2] < before
+
+
 def test_a_log_that_shows_nothing_says_so(evaluate, capsys):
     table = clicks(100).assign(click=[1, None, *[0] * 98])
     assert evaluate(table, "--features")["rows"] == 100
