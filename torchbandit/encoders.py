@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,9 @@ from torch.func import functional_call
 
 from torchbandit import checks
 from torchbandit.functional.noise import derive_seed
+
+_KEPT_SCALE = 0.3  # So that the kept features are together about as long as the learned ones.
+_SCALE_SPEED = 12  # Adam moves every parameter at one rate, and the inputs' scales have further to go than weights.
 
 
 @contextmanager
@@ -25,39 +28,56 @@ def seeded(seed: int, device: torch.device | str = "cpu") -> Iterator[None]:
 
 
 class MLP(nn.Module):
-    """Maps `[N, in_features]` to `[N, dim]`: the inputs if they are kept, the learned features, and a constant 1.
+    """Maps standardised inputs `[N, in_features]` to `[N, dim]`: kept features, learned features, and a constant 1.
+
+    The learned features have a length below 2. Unbounded ones grow until the filter is sure of the rows that they were
+    trained on. The kept features are a fixed random projection of the inputs. They keep apart contexts that training
+    has merged, so the filter still explores a class that it has not found yet. Each input has a learned scale, which
+    soon quietens those that don't matter.
 
     Args:
         in_features: The size of a context.
         out_features: The number of learned features.
         hidden: The width of each hidden layer.
-        keep_inputs: Whether the filter sees the inputs too. The learned features then only have to add to them.
+        kept_features: The most kept features. There are never more than inputs.
         dropout: The share of hidden units left out while training.
+        input_dropout: The same for the inputs. By default it grows with their number, to a half at 800.
         seed: Seeds the weights. `None` takes fresh entropy.
     """
+
+    projection: Tensor
 
     def __init__(
         self,
         in_features: int,
-        out_features: int = 16,
-        hidden: Sequence[int] = (128,),
+        out_features: int = 15,
+        hidden: Sequence[int] = (256,),
         *,
-        keep_inputs: bool = False,
-        dropout: float = 0.0,
+        kept_features: int = 16,
+        dropout: float = 0.25,
+        input_dropout: float | None = None,
         seed: int | None = None,
     ) -> None:
         super().__init__()
         widths = [checks.check_count("in_features", in_features), *(checks.check_count("hidden", x) for x in hidden)]
-        self.in_features, self.keep_inputs = in_features, keep_inputs
-        self.dim = in_features * keep_inputs + checks.check_count("out_features", out_features) + 1
+        kept = min(checks.check_count("kept_features", kept_features, 0), in_features)
+        self.in_features, self.dim = in_features, kept + checks.check_count("out_features", out_features) + 1
+        if input_dropout is None:  # Many inputs repeat each other, while a few can each be vital.
+            input_dropout = min(in_features / (in_features + 800), 0.5)
+        self.input_scale = nn.Parameter(torch.zeros(in_features))
         with seeded(derive_seed(seed, "encoder")):
             blocks = [(nn.Linear(*sizes), nn.ReLU(), nn.Dropout(dropout)) for sizes in pairwise(widths)]
-            self.layers = nn.Sequential(*sum(blocks, ()), nn.Linear(widths[-1], out_features))
+            last = nn.Linear(widths[-1], out_features)
+            self.register_buffer("projection", nn.init.orthogonal_(torch.empty(in_features, kept), _KEPT_SCALE))
+        self.layers = nn.Sequential(nn.Dropout(input_dropout), *chain(*blocks), last)
 
     def forward(self, context: Tensor) -> Tensor:
         checks.check_shape("context", context, (*context.shape[:-1], self.in_features))
+        # The scale is bounded, so an input that matters later can be heard again.
+        context = context * (2 * (_SCALE_SPEED * self.input_scale).tanh()).exp()
         learned = self.layers(context)
-        return torch.cat([*[context] * self.keep_inputs, learned, torch.ones_like(learned[..., :1])], -1)
+        learned = 2 * learned * (1 + learned.square().sum(-1, keepdim=True)).rsqrt()
+        return torch.cat([context @ self.projection, learned, torch.ones_like(learned[..., :1])], -1)
 
 
 class PerReplica(nn.Module):

@@ -61,7 +61,7 @@ def check_rows(agent: Agent, context: Any, action: Any, reward: Any, dt: Any, ar
 
 
 def scan_rows(belief: Filter, features: Tensor, rows: Rows, state: State = None) -> tuple[Tensor, State]:
-    """Return `Filter.scan` of `rows` under `features`. With no `state`, start from the prior at the first row's time."""
+    """Return `Filter.scan` of `rows` under `features`. With no `state`, start from the prior at the first row."""
     if state is None:
         none = rows.take(slice(0))
         prior = belief.scan(features[:0], none.action, none.reward, arm_features=none.arm_features)[1]

@@ -9,20 +9,25 @@ from torch.optim.adamw import adamw
 
 from torchbandit import checks
 from torchbandit.agent import Agent
-from torchbandit.encoders import seeded
-from torchbandit.filters.base import full_precision
+from torchbandit.compiling import full_precision
+from torchbandit.encoders import PerReplica, seeded
 from torchbandit.filters.stateful import Snapshotting
 from torchbandit.functional.noise import derive_seed
 from torchbandit.learning.history import History, Rows, check_rows, refilter, scan_rows
 from torchbandit.simulation import Result
 
 _FIRST_INTERVAL = 16
-_GROWTH = 16  # While the log is short, learn again each time it has grown by one part in this many.
+_MOMENTUM = 0.5  # A lesson is a few steps, and those of the last one were taken on other data.
+_GROWTH = 8  # While the log is short, learn again each time it has grown by one part in this many.
 
 
 def trained_parameters(agent: Agent) -> dict[str, nn.Parameter]:
     """Return the agent's parameters that require a gradient, by name. There must be some."""
     checks.check_instance("agent", agent, Agent)
+    for part in agent.modules():
+        if isinstance(part, PerReplica) and part.batch_shape != agent.filter.batch_shape:
+            theirs, ours = tuple(part.batch_shape), tuple(agent.filter.batch_shape)
+            raise ValueError(f"the encoder's batch_shape is {theirs}, but the filter's is {ours}")
     trained = {name: x for name, x in agent.named_parameters() if x.requires_grad}
     if not trained:
         raise ValueError("the agent has nothing to learn: give it an encoder with parameters, or learnable settings")
@@ -65,10 +70,10 @@ class OnlineLearner(Snapshotting):
         *,
         buffer_size: int = 4096,
         interval: int = 256,
-        steps: int = 8,
+        steps: int = 4,
         window: int = 256,
-        learning_rate: float = 3e-3,
-        weight_decay: float = 0.1,
+        learning_rate: float = 2e-3,
+        weight_decay: float = 1.0,
         delay: int = 0,
         seed: int | None = None,
     ) -> None:
@@ -170,7 +175,7 @@ class OnlineLearner(Snapshotting):
                 first, second = self.get_buffer(f"moments_{index}")
                 adamw(
                     [parameter], [parameter.grad], [first], [second], [], [self.steps_taken.to("cpu", torch.float64)],
-                    foreach=False, amsgrad=False, maximize=False, beta1=0.9, beta2=0.99, eps=1e-8,
+                    foreach=False, amsgrad=False, maximize=False, beta1=_MOMENTUM, beta2=0.99, eps=1e-8,
                     lr=self.learning_rate, weight_decay=self.weight_decay * name.startswith("encoder."),
                 )  # fmt: skip
                 parameter.grad = None

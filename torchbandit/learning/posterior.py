@@ -31,7 +31,7 @@ def settings_model(
     arm_features: Any = None,
     priors: Mapping[str, Distribution] | None = None,
 ) -> Callable[[], None]:
-    """Return a Pyro model with a sample site for each learnable setting. The arguments are those of `infer_settings`."""
+    """Return a Pyro model with a sample site for each learnable setting. `infer_settings` has the arguments."""
     settings, priors = learnable_settings(filter), priors or {}
     if unknown := [name for name in priors if name not in settings]:
         raise ValueError(f"priors names {unknown[0]!r}, but the learnable settings are {list(settings)}")
