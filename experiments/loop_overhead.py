@@ -49,14 +49,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--quick", action="store_true", help="a tiny eager size")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args(argv)
-    replicas, rounds, repeats = (4, 10, 1) if args.quick else (1024, 5000, 5)
+    replicas, rounds, repeats = (4, 10, 1) if args.quick else (1024, 5000, 15)
     time_lightning(replicas, 2, not args.quick, args.device)  # Compiles, and loads the plotting library.
     size = replicas, rounds, not args.quick, args.device
     timings = [(time_simulate(*size), *time_lightning(*size)) for _ in range(repeats)]
     plain, loop, files = map(statistics.median, zip(*timings, strict=True))
+    added = statistics.median(both / alone - 1 for alone, both, _ in timings)  # Neighbours in time share their noise.
     print(f"{replicas} replicas, {rounds} rounds, {torch.get_num_threads()} threads, median of {repeats}")
     print(f"simulate                   {plain:6.2f} s")
-    print(f"Lightning and TensorBoard  {loop:6.2f} s  {loop / plain - 1:+.1%}")
+    print(f"Lightning and TensorBoard  {loop:6.2f} s  {added:+.1%}")
     print(f"then the CSV and the plot  {files:6.2f} s")
 
 

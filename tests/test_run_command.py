@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 from pathlib import Path
@@ -189,8 +190,9 @@ def test_the_mushroom_config_pays_in_its_own_units():
     assert set(curves("out")["best_reward"]) == {0, 5} and list(summary("out")["agents"]) == ["default"]
 
 
-def test_names_stay_text_and_inside_the_folder():
-    names = ["../../escape", "=1+1", r"$\broken{$", "_hidden", "a/b", "a_b", ".."]
+def test_names_stay_text_and_inside_the_folder(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    names = ["../../escape", "città", "=1+1", r"$\broken{$", "_hidden", "a/b", "a_b", ".."]
     run(write_config("c.yaml", rounds=2, env=SMALL_ENV, agents={name: {} for name in names}), "--out", "deep/out")
     assert list(summary("deep/out")["agents"]) == names
     assert list(curves("deep/out")["agent"].unique()) == [name.replace("=", "'=") for name in names]

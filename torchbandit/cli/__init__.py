@@ -1,6 +1,7 @@
 """The `torchbandit` command. Nothing heavy is imported until a command runs, so that help is instant."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -26,6 +27,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         command.add_argument("--traceback", action="store_true", help="on an error, show where it was raised")
     args = parser.parse_args(argv)
     name, show_traceback = vars(args).pop("command"), vars(args).pop("traceback")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Users' names may not fit the terminal's encoding.
     try:
         module.main(args)
     except (ValueError, TypeError, OSError, MemoryError, NotImplementedError) as error:

@@ -73,6 +73,7 @@ class Curves(nn.Module):
 
 def _running(before: Tensor, values: Tensor) -> Tensor:
     """Sum `values [rounds, n]` onto `before` in order, so that the cut into stretches can't change a bit."""
-    values = values.to(torch.float64, copy=True)
-    values[0] += before
-    return values.cumsum_(0)
+    # Rows that lie a power of two apart evict each other from the cache, which makes this ten times as slow.
+    padded = before.new_empty(len(values), values.shape[1] + 8)[:, 8:].copy_(values)
+    padded[0] += before
+    return padded.cumsum_(0)

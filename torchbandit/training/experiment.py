@@ -27,6 +27,7 @@ from torchbandit.training.config import Config, check_keys, override, unshared
 from torchbandit.training.curves import Curves
 
 _TABLE_BYTES = 1.5e11  # By default a table gets as many replicas as keep rounds × state within this: about a minute.
+_LESSON_BYTES = 16_000  # What training keeps for each round of a window, as measured with the default MLP.
 
 
 class Shard(NamedTuple):
@@ -69,12 +70,15 @@ class Experiment:
         if left is not None and self.rounds > left:
             raise ValueError(f"rounds is {self.rounds:,}, but the data has only {left:,} rows")
         self.arms = self.table.arms if self.table and type(trial.env) is TableBandit else None
-        sizes = [self._replica_bytes(trial, name) for name in trial.agents]
+        sizes = [self._held_bytes(trial, name) for name in trial.agents]
+        # A checkpoint copies every agent, and the one that is playing needs about three more copies to work in.
+        lesson = max((learner.window for learner in trial.learners.values()), default=0) * _LESSON_BYTES
+        self.replica_bytes = 2 * sum(sizes) + 3 * max(sizes) + lesson
         self.replicas = config.replicas or self._default_replicas(trial)
         if self.replicas % config.processes:
             raise ValueError(f"replicas ({self.replicas}) must be a multiple of the {config.processes} processes")
         self.config = replace(config, rounds=self.rounds, replicas=self.replicas)
-        self._check_room(sizes, trial.env.num_arms)
+        self._check_room(trial.env.num_arms)
 
     def shard(self, rank: int, device: torch.device) -> Shard:
         """Build the share of process `rank`. Its random streams are unrelated to any other's."""
@@ -154,7 +158,7 @@ class Experiment:
         belief = build(f"{where}.filter", spec.get("filter") or presets.DEFAULT_AGENT["filter"], Filter, **model)
         return Agent(belief, policy, encoder, None if encoder is None else shape, seed)
 
-    def _replica_bytes(self, trial: Shard, name: str) -> int:
+    def _held_bytes(self, trial: Shard, name: str) -> int:
         """Play one round, to see that an agent fits the environment, and count the bytes that both hold."""
         agent, learner = trial.agents[name], trial.learners.get(name)
         try:
@@ -175,15 +179,14 @@ class Experiment:
             replicas = min(replicas, presets.TABLE_REPLICAS, max(1, int(_TABLE_BYTES / state / self.rounds)))
         return -(-replicas // processes) * processes
 
-    def _check_room(self, sizes: list[int], num_arms: int) -> None:
+    def _check_room(self, num_arms: int) -> None:
         config, device = self.config, torch.device(self.config.device)
         if device.type == "cuda" and (device.index or 0) + config.devices > torch.cuda.device_count():
             wanted, found = f"{config.devices} × {device}", torch.cuda.device_count()
             raise ValueError(f"the run asks for {wanted}, but torch finds {found} CUDA devices")
-        # A checkpoint copies every agent, and the one that is playing needs about three more copies to work in.
-        each = self.replicas // config.processes * (2 * sum(sizes) + 3 * max(sizes))
+        each = self.replicas // config.processes * self.replica_bytes
         columns = len(Curves(0, ["arm"] * num_arms, particles=True).names)
-        curves = config.devices * 2 * len(sizes) * self.rounds * columns * 8
+        curves = config.devices * 2 * len(config.agents) * self.rounds * columns * 8
         what = f"this run (replicas: {self.replicas:,}, rounds: {self.rounds:,})"
         if device.type == "cuda":
             checks.check_memory(what, each, device)

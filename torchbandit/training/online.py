@@ -25,7 +25,7 @@ _LEARNING_COST = 8  # An eager round with its share of the lessons costs about t
 _MOST_ROUNDS_A_STEP = 512
 _EAGER_ROUNDS_A_STEP = 64  # These take long enough to hide the cost of a step.
 _VALUES_A_STEP = 1 << 30  # Numbers of state swept in one step, so that progress and Ctrl-C stay prompt.
-_DECISIONS_A_STEP = 1 << 17  # So that a step's results are still in the cache when they are reduced.
+_DECISIONS_A_STEP = 1 << 18  # So that a step's results are still in the cache when they are reduced.
 
 
 class ShardedReplicas(DDPStrategy):
