@@ -12,7 +12,7 @@ from torchbandit.dynamics import Dynamics, Static
 from torchbandit.filters.inputs import Inputs, Rounds
 from torchbandit.filters.posterior import Posterior, SharedPosterior
 from torchbandit.filters.prior import Prior
-from torchbandit.filters.stateful import State, Stateful
+from torchbandit.filters.stateful import State, Stateful, copy_state
 from torchbandit.filters.stepwise import scan_in_steps
 from torchbandit.functional import gaussian
 from torchbandit.functional.gaussian import Projection
@@ -167,7 +167,7 @@ class Filter(Stateful):
                 state = self._prior_state(len(own.loc))
             elif not isinstance(state, self.state_type) or [x.shape for x in state] != [x.shape for x in own]:
                 raise ValueError("state must come from this filter's scan, or from one of the same shape")
-            return self._scan(type(state)(*(x.clone(memory_format=torch.contiguous_format) for x in state)), rounds)
+            return self._scan(copy_state(state), rounds)
 
     @torch.no_grad()
     def advance(self, dt: Any = 1.0) -> None:

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from torchbandit.checks import check_dtype
+from torchbandit.functional.linalg import lay_out
 
 State = Any  # Each filter has its own named tuple of tensors. All have those of `GaussianState`.
 
 
 def copy_state(state: State) -> State:
-    return type(state)(*(x.detach().clone(memory_format=torch.contiguous_format) for x in state))
+    """Return a copy in the layout that is fastest to update. Gradients flow if they are on."""
+    state = type(state)(*(x.clone(memory_format=torch.contiguous_format) for x in state))
+    return state._replace(cov=lay_out(state.cov))
 
 
 class Snapshotting(nn.Module):
@@ -31,7 +34,7 @@ class Snapshotting(nn.Module):
         if all(saved is not None and saved.shape[1:] == own.shape[1:] for _, own, saved in pairs):
             for name, own, saved in pairs:
                 if saved is not None and saved.shape != own.shape:
-                    self._buffers[name] = own.new_empty(saved.shape)
+                    self._buffers[name] = own.new_empty_strided(saved.shape, own.stride())
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
@@ -43,7 +46,7 @@ class Stateful(Snapshotting):
 
     def _register_state(self, state: State) -> None:
         for name, value in copy_state(state)._asdict().items():
-            self.register_buffer(f"state_{name}", value)
+            self.register_buffer(f"state_{name}", value.detach())
         self.state_names = tuple(f"state_{name}" for name in state._fields)
 
     @property

@@ -19,9 +19,11 @@ SEGMENT = 32
 
 
 def _buffers(tensors: Sequence[Tensor], *leading: int) -> nn.Module:
+    """Hold zeros laid out like each of `tensors`, which are dense, behind an optional leading axis."""
     holder = nn.Module()
     for index, x in enumerate(tensors):
-        holder.register_buffer(str(index), x.new_zeros((*leading, *x.shape)))
+        strides = (*(x.numel() for _ in leading), *x.stride())
+        holder.register_buffer(str(index), x.new_empty_strided((*leading, *x.shape), strides).zero_())
     return holder
 
 
@@ -47,7 +49,7 @@ class _Segment(nn.Module):
 
     def __init__(self, belief: Any, columns: Sequence[Tensor], state: Sequence[Tensor], wanted: tuple[bool, ...]):
         super().__init__()
-        one = [x[0] for x in columns]
+        one = [x.new_empty(x.shape[1:]) for x in columns]
         self.belief, self.wanted = belief, wanted
         self.columns, self.state = _buffers(one, SEGMENT), _buffers(state)
         self.register_buffer("row", one[1].new_zeros(1))

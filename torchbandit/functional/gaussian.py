@@ -30,7 +30,11 @@ def project(loc: Tensor, cov: Tensor, context: Tensor, categories: int | None) -
     if context.ndim == loc.ndim:
         return _project_requests(loc, cov, context, categories)
     if categories is None:
-        gain = torch.linalg.vecdot(cov, context, dim=2)
+        if cov.is_contiguous():
+            gain = torch.linalg.vecdot(cov, context, dim=2)
+        else:  # The same, in the order that `lay_out` stores.
+            row = context.movedim(0, -1).contiguous().unsqueeze(-2)
+            gain = torch.linalg.vecdot(cov.movedim((1, 2), (-2, -1)), row).movedim(-1, 1)
         variance = torch.linalg.vecdot(gain, context, dim=1).relu()
         return Projection(context, torch.linalg.vecdot(loc, context, dim=1), variance, gain)
     blocks = (categories, -1)

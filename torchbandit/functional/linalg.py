@@ -16,6 +16,14 @@ def identity_like(matrices: Tensor) -> Tensor:
     return spread_over(torch.eye(matrices.shape[1], dtype=matrices.dtype, device=matrices.device), matrices.ndim - 3)
 
 
+def lay_out(cov: Tensor) -> Tensor:
+    """Store `[A, D, D, *batch]` with its rows innermost, if they fill the CPU's vectors and the replicas don't."""
+    replicas = cov.shape[3:].numel()
+    if replicas * cov.element_size() % 64 == 0 or not 1 < replicas < cov.shape[1]:
+        return cov
+    return cov.movedim((1, 2), (-2, -1)).contiguous().movedim((-2, -1), (1, 2))
+
+
 def matvec(matrices: Tensor, vectors: Tensor) -> Tensor:
     """Multiply `[A, D, E, *batch]` by `[A, E, *batch]`."""
     return (matrices * vectors.unsqueeze(1)).sum(2)
