@@ -20,3 +20,7 @@ def real_data():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--compile-all", action="store_true", help="compare eager and compiled for every contract case")

@@ -1,0 +1,110 @@
+"""Compiled calls give what eager ones do. `pytest --compile-all` tries every case of the contract, in about an hour."""
+
+import copy
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from test_contract import ARMS, CASES, DIM, LIKELIHOODS, assert_same_belief, build, make_log
+from torch.testing import assert_close
+
+import torchbandit as tb
+from torchbandit import compiling
+
+needs_compiler = pytest.mark.skipif(not compiling.compiler_available(), reason="needs a C++ compiler")
+CLOSE = {"rtol": 1e-7, "atol": 1e-8}
+# Between them, these hold every filter and likelihood, and every kind of move.
+SOME_CASES = [
+    ("laplace", "logistic", "scheduled"),
+    ("moment", "probit", "discount"),
+    ("explicit", "softmax", "reverting"),
+    ("particle", "normal", "linear"),
+    ("adaptive", "logistic", "learned"),
+]
+
+
+def pytest_generate_tests(metafunc):
+    if "case" in metafunc.fixturenames:
+        metafunc.parametrize("case", CASES if metafunc.config.getoption("compile_all") else SOME_CASES, ids="-".join)
+
+
+def players(case, seed=0):
+    likelihood = LIKELIHOODS[case[1]]()
+    env = tb.envs.DriftingBandit(ARMS, DIM, likelihood=likelihood, batch_shape=(4,), seed=seed, dtype=torch.float64)
+    return tb.Agent(build(case), seed=seed), env
+
+
+@needs_compiler
+def test_a_compiled_rollout_plays_the_same_game(case):
+    (eager, env), (compiled, same_env) = players(case), players(case)
+    expected = tb.simulate(eager, env, 20, compile=False)
+    assert_close(tb.simulate(compiled, same_env, 20, compile=True), expected, **CLOSE)
+    assert_same_belief(compiled.filter, eager.filter, **CLOSE)
+
+
+@needs_compiler
+def test_new_rounds_seeds_and_settings_reuse_the_graph():
+    tb.simulate(*players(SOME_CASES[0]), 3, compile=True)
+    graphs, (agent, env) = len(compiling.runner._graphs), players(SOME_CASES[0], seed=1)
+    agent.policy = tb.ThompsonSampling(0.9, floor=0.1)
+    expected = tb.simulate(*copy.deepcopy((agent, env)), 131, compile=False)
+    assert_close(tb.simulate(agent, env, 131, compile=True), expected, **CLOSE)
+    assert len(compiling.runner._graphs) == graphs
+
+
+@needs_compiler
+def test_a_second_process_finds_the_graph_on_disk():
+    tb.simulate(*players(SOME_CASES[0]), 1, compile=True)
+    program = (
+        "from test_compiled import *; from torch._dynamo.utils import counters;"
+        f"torch.set_num_threads({torch.get_num_threads()}); tb.simulate(*players(SOME_CASES[0], 7), 5, compile=True);"
+        "print(counters['inductor']['fxgraph_cache_hit'], counters['inductor']['fxgraph_cache_miss'])"
+    )
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True).split() == ["1", "0"]
+
+
+@needs_compiler
+def test_compiled_direct_calls_keep_their_results_and_follow_a_loaded_state():
+    eager = tb.Agent(build(("explicit", "normal", "walk")), seed=0)
+    compiled, log, start = copy.deepcopy(eager), make_log(eager.filter)[:3], eager.state_dict()
+    compiled.compile()
+
+    def serve(agent):
+        return [(agent.select(row[0]), agent.update(*row)) for row in zip(*log, strict=True)]
+
+    expected = serve(eager)
+    assert_close(serve(compiled), expected, **CLOSE)
+    compiled.load_state_dict(start)
+    with torch.inference_mode():
+        assert_close(serve(compiled), expected, **CLOSE)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(serve, [compiled] * 4))
+    assert (compiled.counts.sum(-1) == 5 * len(expected)).all()
+
+
+@needs_compiler
+@pytest.mark.parametrize("dim", [2, 48], ids=["steps", "chunks"])
+def test_compiled_gradients(dim):
+    def value_and_gradients(compiled):
+        belief = tb.LaplaceFilter(1, dim, dynamics=tb.RandomWalk(0.05, learnable=True), batch_shape=(4,))
+        if compiled:
+            belief.compile()
+        noise = tb.Noise.seeded(0, torch.float64)
+        context, reward = noise.normal((45, 4, dim)).requires_grad_(), noise.uniform((45, 4)).round()
+        reward[7] = torch.nan
+        log_prob = belief(context, torch.zeros(45, 4, dtype=torch.int64), reward)
+        return log_prob, torch.autograd.grad((log_prob * noise.normal((45, 4))).sum(), [context, *belief.parameters()])
+
+    assert_close(value_and_gradients(True), value_and_gradients(False), **CLOSE)
+
+
+def test_with_no_compiler_everything_runs_eagerly(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    expected, (agent, env) = tb.simulate(*players(SOME_CASES[0]), 5, compile=False), players(SOME_CASES[0])
+    assert not tb.Rollout(agent, env).compile_if_it_pays(10**9)
+    with pytest.warns(UserWarning, match="no C\\+\\+ compiler"):
+        assert_close(tb.simulate(agent, env, 5, compile=True), expected, rtol=0, atol=0)
