@@ -59,6 +59,7 @@ def _project_requests(loc: Tensor, cov: Tensor, context: Tensor, categories: int
 def condition(loc: Tensor, cov: Tensor, gain: Tensor, step: Tensor, shrink: Tensor) -> tuple[Tensor, Tensor]:
     """Apply `step [A, (C), *batch]` and `shrink [A, (C, C), *batch]`, which are 0 for arms that weren't played."""
     if gain.ndim > loc.ndim:
+        gain = gain - gain[:, :, -1:]  # The part that all categories share would cancel, but leave its rounding.
         return loc + matvec(gain, step), cov - symmetrise(matmul(matmul(gain, shrink), gain.transpose(1, 2)))
     # The outer product comes first so that the covariance stays symmetric to the bit. Otherwise it drifts to NaN.
     outer = gain.unsqueeze(2) * gain.unsqueeze(1)
