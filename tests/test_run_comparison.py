@@ -109,7 +109,7 @@ def test_an_encoder_trains_in_mixed_precision_and_the_filter_stays_out_of_it():
     )
     plain = tb.compare({"a": agent()}, bandit(), 20, compile=False)
     assert torch.bfloat16 in seen and player.filter.covariance.dtype == torch.float64
-    assert all(not torch.equal(x, before[name]) for name, x in player.encoder.state_dict().items())
+    assert all(not torch.equal(x, before[name]) for name, x in player.encoder.named_parameters())
     assert torch.equal(mixed.curves["a"]["log_loss"], plain.curves["a"]["log_loss"])
 
 
