@@ -8,9 +8,12 @@ from typing import Any
 import torch
 import torch._functorch.config
 from torch import Tensor, fx
+from torch._guards import TracingContext, tracing
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from torchbandit.functional.links import mills_excess
 
@@ -92,7 +95,9 @@ def build(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -
         outputs = _outputs(traced)
         if _widest_step(traced) < _FEWEST_VALUES_TO_SHARE:
             options["cpp.threads"] = 1
-        wrapped: Any = compile_fx(traced, examples, inner_compile=keep_bare, config_patches=options)
+        # Inductor skips its cache on disk unless there is a shape environment, even for fixed shapes.
+        with tracing(TracingContext(FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True))):
+            wrapped: Any = compile_fx(traced, examples, keep_bare, config_patches=options, ignore_shape_env=True)
     # With no gradient to track, autograd's wrapper has nothing to do, and takes as long as a small round.
     if len(bare) == 1 and not torch.is_grad_enabled():
         compiled, graph = bare[0]
