@@ -7,10 +7,9 @@ The defaults were chosen on seed 1001. The documented figures use seed 0.
 
 import argparse
 
-import pandas as pd
-
 import torchbandit as tb
-from experiments.problems import PROBLEMS, ROUNDS, cell
+from experiments.problems import PROBLEMS, ROUNDS
+from experiments.reporting import print_table, with_error
 
 POLICIES = {
     "Thompson, scale 0.6, floor 0.8 (default)": tb.ThompsonSampling(0.6, floor=0.8),
@@ -38,11 +37,9 @@ def main(arguments=None):
     def regret(problem, kind, settings, policy):
         env = PROBLEMS[problem](batch_shape=(args.replicas,), seed=args.seed)
         agent = tb.Agent(kind(env.num_arms, env.dim, batch_shape=env.batch_shape, **settings), policy, seed=args.seed)
-        return cell(tb.simulate(agent, env, args.rounds, compile=args.rounds > 500).regret.sum(0))
+        return with_error(tb.simulate(agent, env, args.rounds, compile=args.rounds > 500).regret.sum(0))
 
-    table = pd.DataFrame({p: {name: regret(p, *agent) for name, agent in agents.items()} for p in args.problems})
-    print(table.to_string())
-    return table
+    print_table("regret", {name: {p: regret(p, *agent) for p in args.problems} for name, agent in agents.items()})
 
 
 if __name__ == "__main__":

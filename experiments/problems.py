@@ -39,8 +39,3 @@ PROBLEMS = {
     "coins": _coins,
     "rare": _rare,
 }
-
-
-def cell(totals):
-    """Format a mean over replicas with its standard error."""
-    return f"{totals.mean():.0f} ± {totals.std() / len(totals) ** 0.5:.0f}"

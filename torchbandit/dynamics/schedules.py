@@ -49,7 +49,7 @@ class PowerSchedule(Schedule):
         return torch.where(self.p > 1, self.cumulative_discount(_TERMS_AT_ONCE) * torch.exp(-torch.as_tensor(rest)), 0)
 
     def decay_class(self) -> str:
-        """Name how `cumulative_discount` falls (Proposition 1). "bounded" means that it stays above a positive limit."""
+        """Name how `cumulative_discount` falls (Proposition 1). "bounded" means that its limit is above 0."""
         p = float(self.p)
         if p <= 0:
             return "exponential" if p == 0 else "super-exponential"

@@ -245,7 +245,9 @@ class Filter(Stateful):
         projection = projection or self._project(state, one.context.movedim(-1, 0).contiguous())
         observed = one.reward == one.reward
         # 1 is a reward that every likelihood allows, so nothing that is masked out can be NaN.
-        log_prob, state = self._condition(state, projection, one.action, torch.where(observed, one.reward, 1.0), observed)
+        log_prob, state = self._condition(
+            state, projection, one.action, torch.where(observed, one.reward, 1.0), observed
+        )
         return torch.where(observed, log_prob, 0.0), self._pass_time(state._replace(seen=state.seen | observed), one.dt)
 
     def _steps_through(self, dt: Number) -> bool:

@@ -1,0 +1,22 @@
+"""The sizes that the speed goals name."""
+
+import torch
+
+from experiments.benchmarks.against_jax import gradient, loop, particles
+
+DTYPES = {"float32": torch.float32, "float64": torch.float64}
+
+
+def tables(bench):
+    rows = {name: loop(bench, (512, 1024, 10, 10), dtype) for name, dtype in DTYPES.items()}
+    yield "loop: 1,024 replicas, 10 arms, d = 10", rows
+
+    rows = {f"d = {dim}": gradient(bench, (512, 64, dim), dynamax=True) for dim in (16, 32, 128)}
+    yield "gradient: 64 logs of 512 rows", rows
+    rows = {f"d = {dim}, Newton": gradient(bench, (512, 64, dim), solver="newton") for dim in (16, 32, 128)}
+    yield "gradient", {**rows, "d = 32, float64": gradient(bench, (512, 64, 32), torch.float64)}
+
+    rows = {f"64 replicas, {name}": particles(bench, (256, 64, 2000), dtype) for name, dtype in DTYPES.items()}
+    rows["1 replica"] = particles(bench, (512, 1, 2000))
+    rows |= {f"64 replicas, {arms} arms": particles(bench, (256, 64, 2000), arms=arms) for arms in (3, 30)}
+    yield "particles: 2,000 (JAX has one arm)", rows
