@@ -26,11 +26,18 @@ def test_with_an_endless_memory_it_is_bayesian_model_averaging():
     weights = evidence.softmax(0)
     assert_close(belief.update(*log).sum(), evidence.exp().mean().log())
     assert_close(belief.drift_weights, weights)
-    means, covariances = (torch.stack([getattr(x, name) for x in members], -1) for name in ("mean", "covariance"))
-    mean, offsets = means @ weights, means - (means @ weights).unsqueeze(-1)
-    assert_close((belief.mean, belief.covariance), (mean, covariances @ weights + (offsets * weights) @ offsets.mT))
+    assert_close(belief.mean, torch.stack([member.mean for member in members], -1) @ weights)
     x = normal(3)
-    assert_close(belief.posterior(x).quantile(0.8413447461), (mean @ x + (belief.covariance @ x @ x).sqrt()).sigmoid())
+    for level in 0.1, 0.84:
+        quantiles = torch.stack([member.posterior(x).quantile(level).logit() for member in members], -1)
+        assert_close(belief.posterior(x).quantile(level).logit(), quantiles @ weights)
+
+
+def test_members_that_agree_on_a_loser_leave_it_no_hope():
+    belief, rounds = tb.AdaptiveFilter(1, 1), 4000
+    belief.update(torch.ones(rounds, 1), torch.zeros(rounds, dtype=torch.int64), torch.zeros(rounds))
+    assert belief.drift_weights[2:].min() > 0.1  # Members of very different scales all predict these rewards.
+    assert belief.posterior([1.0]).mean < 0.001
 
 
 def test_it_finds_a_planted_drift_and_predicts_nearly_as_well_as_the_true_model():

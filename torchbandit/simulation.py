@@ -10,7 +10,7 @@ from torchbandit import checks
 from torchbandit.agent import Agent
 from torchbandit.compiling import Runner, compiler_available, full_precision
 from torchbandit.envs import Environment, Round
-from torchbandit.filters import ParticleFilter
+from torchbandit.filters import AdaptiveFilter, ParticleFilter
 from torchbandit.filters.stateful import Snapshotting
 
 _BLOCK = 128  # Rounds recorded between two copies into the result. It is fixed, so the rounds never shape a graph.
@@ -209,7 +209,7 @@ def compiling_pays(agent: Agent, rounds: int) -> bool:
     """Guess whether `rounds` eager rounds would take longer than compiling does. The guess uses no clock."""
     belief = agent.filter
     values = sum(x.numel() for x in belief.live_state)
-    calls = 3e-3 if belief.categories or isinstance(belief, ParticleFilter) else 6e-4
+    calls = 2e-3 if belief.categories or isinstance(belief, AdaptiveFilter | ParticleFilter) else 6e-4
     return compiler_available() and rounds * (calls + 4e-9 * values) > _SECONDS_TO_COMPILE
 
 

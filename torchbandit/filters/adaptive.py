@@ -31,8 +31,8 @@ class AdaptiveState(NamedTuple):
 class AdaptiveFilter(GaussianFilter):
     """A bank of moment filters with different random walks, each weighted by how well it has lately predicted.
 
-    It acts on the Gaussian with the mixture's mean and covariance. The other arguments are those of `Filter`,
-    without `dynamics`.
+    It acts on the Gaussian whose quantiles are the weighted averages of the members'. The other arguments are those of
+    `Filter`, without `dynamics`.
 
     Args:
         drift_rates: The random walks' variances for each unit of time, as multiples of `prior_variance`.
@@ -81,12 +81,15 @@ class AdaptiveFilter(GaussianFilter):
         return AdaptiveState(loc, cov, clock, seen, loc.new_zeros(self.members, *self.batch_shape).log_softmax(0))
 
     def _mix(self, state: State, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mixture's moments. `variance` is shaped like `mean`, or has its second axis twice."""
+        """Average the members' means and deviations. `variance` is shaped like `mean`, or has its second axis twice.
+
+        The mixture's own variance would not do. Members that agree on a reward can differ a hundredfold in scale,
+        and the spread of their means would then pass for doubt, so that an arm known to lose is played for ever.
+        """
         weights, axis = state.log_weights.exp(), self._member_axis
-        mixed = (weights * mean).sum(axis, keepdim=True)
-        offset = mean - mixed
-        between = offset * offset if variance.ndim == mean.ndim else offset.unsqueeze(2) * offset.unsqueeze(1)
-        return mixed.squeeze(axis), (weights * (variance + between)).sum(axis)
+        size = variance if variance.ndim == mean.ndim else variance.diagonal(0, 1, 2).sum(-1)[:, None, None]
+        deviation = size.clamp(min=1e-30).sqrt()
+        return (weights * mean).sum(axis), (weights * deviation).sum(axis) * (weights / deviation * variance).sum(axis)
 
     def _moments(self, state: State) -> tuple[Tensor, Tensor]:
         return self._mix(state, state.loc, state.cov)
