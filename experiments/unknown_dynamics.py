@@ -51,15 +51,9 @@ def compare_dynamics(bench: Bench, true: tb.LinearDynamics) -> dict[str, str]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = parse(__doc__, argv, replicas=64)
+    args = parse(__doc__, argv, replicas=32)
     bench, wide_bench = (Bench(args.quick, times * args.replicas, args.seed) for times in (1, 8))
     known = bench.env("F").dynamics
-    rows = {
-        name: compare_dynamics(bench, tb.LinearDynamics(sign * known.matrix, scale * known.covariance))
-        for name, (sign, scale) in VARIATIONS.items()
-    }
-    print_table("Thompson's regret", rows)
-
     conjugate = tb.UnknownLinearDynamics(1.0, 1.0, 0.1 / 3, 3.0, hierarchical=False)  # L₀ = B₀ = I, V₀ = 0.1 I, ν₀ = 4.
     agents = {
         "particles, one wide conjugate prior, Thompson": (bench, conjugate, tb.ThompsonSampling()),
@@ -73,6 +67,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         for name, (each, *agent) in agents.items()
     }
     print_table("scenario F", rows)
+
+    rows = {
+        name: compare_dynamics(bench, tb.LinearDynamics(sign * known.matrix, scale * known.covariance))
+        for name, (sign, scale) in VARIATIONS.items()
+    }
+    print_table("Thompson's regret", rows)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ class Bench:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = parse(__doc__, argv, replicas=64, out=Path("runs/urteaga_wiggins"))
+    args = parse(__doc__, argv, replicas=32, out=Path("runs/urteaga_wiggins"))
     bench, summary = Bench(args.quick, args.replicas, args.seed), {}
     rounds, marks = range(1, bench.rounds + 1), [bench.rounds * third // 3 for third in (1, 2, 3)]
     args.out.mkdir(parents=True, exist_ok=True)
