@@ -7,12 +7,15 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import scipy.special
+import scipy.stats
 import torch
 from test_contract import ARMS, CASES, DIM, LIKELIHOODS, assert_same_belief, build, make_log
 from torch.testing import assert_close
 
 import torchbandit as tb
 from torchbandit import compiling
+from torchbandit.compiling.stand_ins import log_ndtr
 
 needs_compiler = pytest.mark.skipif(not compiling.compiler_available(), reason="needs a C++ compiler")
 CLOSE = {"rtol": 1e-7, "atol": 1e-8}
@@ -108,3 +111,15 @@ def test_with_no_compiler_everything_runs_eagerly(monkeypatch):
     assert not tb.Rollout(agent, env).compile_if_it_pays(10**9)
     with pytest.warns(UserWarning, match="no C\\+\\+ compiler"):
         assert_close(tb.simulate(agent, env, 5, compile=True), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 5e-7), (torch.float64, 1e-13)])
+def test_the_stand_in_for_log_ndtr(dtype, tolerance):
+    far = torch.logspace(-8, 15, 500, dtype=dtype)
+    z = torch.cat([-far, torch.linspace(-12, 12, 4001, dtype=dtype), far]).requires_grad_()
+    ours, exact = log_ndtr(z), scipy.special.log_ndtr(z.detach().double().numpy())
+    assert_close(ours.double(), torch.from_numpy(exact), rtol=tolerance, atol=tolerance)
+    slope, near = torch.autograd.grad(ours.sum(), z)[0], z.abs() < 12
+    hazard = torch.from_numpy(scipy.stats.norm.logpdf(z.detach().double()) - exact).exp()
+    assert slope.isfinite().all()
+    assert_close(slope[near].double(), hazard[near], rtol=100 * tolerance, atol=100 * tolerance)

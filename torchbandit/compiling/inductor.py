@@ -1,6 +1,5 @@
 """Trace a function of tensors, and hand the graph to Inductor. Importing this module takes over a second."""
 
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +14,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from torchbandit.functional.links import mills_excess
+from torchbandit.compiling.stand_ins import STAND_INS
 
 Graph = Callable[[list[Tensor]], Sequence[Tensor]]  # It empties the list that it is given.
 
@@ -36,6 +35,8 @@ class StoreReusedValues(CustomGraphPass):
             inlined = is_view or _is_pointwise(node)
             operands = [x for x in node.args if isinstance(x, fx.Node)]
             work[node] = (not is_view) + sum(work[x] for x in operands) if inlined else 0
+            if node.target is torch.ops.aten.gather.default:  # It loads one value at a time.
+                work[node] = 6
             if node.target is torch.ops.aten.sum.dim_IntList:  # Inductor's own guess at a layout can be far off.
                 node.meta["inductor_realize_to_strides"] = True
             relaid = node.target is torch.ops.aten.clone.default  # From `contiguous()`, which asks for a layout.
@@ -61,14 +62,6 @@ def _readers(node: fx.Node, size: int) -> tuple[int, bool]:
     return reads, broadcast
 
 
-def _log_ndtr(z: Tensor) -> Tensor:
-    """Stand in for `torch.special.log_ndtr`, which the compiler can neither fuse nor vectorise."""
-    edge = 30.0 if z.dtype == torch.float64 else 10.0
-    tail, t = 0.5 * torch.erfc(torch.where(z > 0, z, -z).clamp(max=edge) * 0.5**0.5), (-z).clamp(min=edge)
-    far = -0.5 * t * t - torch.log((t + mills_excess(t)) * math.sqrt(2 * math.pi))
-    return torch.where(z < -edge, far, torch.where(z > 0, torch.log1p(-tail), tail.log()))
-
-
 def build(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Graph:
     """Compile `function` for tensors like `inputs`. If gradients are on, the graph is differentiable."""
     # Fresh examples, because the graph would otherwise assume that tensors which alias now always will.
@@ -90,8 +83,7 @@ def build(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -
 
     # A donated buffer would forbid `retain_graph`. Inductor's own cache still serves a second process.
     with torch._functorch.config.patch(donated_buffer=False, enable_autograd_cache=False):
-        stand_ins = {torch.ops.aten.special_log_ndtr.default: _log_ndtr}
-        traced = make_fx(function, stand_ins, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
+        traced = make_fx(function, STAND_INS, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
         outputs = _outputs(traced)
         if _widest_step(traced) < _FEWEST_VALUES_TO_SHARE:
             options["cpp.threads"] = 1

@@ -1,10 +1,10 @@
 """Filter a log one round at a time, in place, for any filter and dynamics.
 
 The loop keeps no autograd graph. It saves the state once a segment. The way back replays each segment and pulls the
-gradient through one round at a time, so memory is small, and both directions are one compiled round called many times.
+gradient through one round at a time, so memory is small, and each direction is one compiled round called many times.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -80,12 +80,20 @@ class _Segment(nn.Module):
         dt = columns[3] if len(columns) > 3 else 1.0
         return self.belief.step(self.belief.state_type(*state), Rounds(columns[0], columns[1], columns[2], dt, None))
 
-    def go_forward(self) -> tuple[()]:
-        if any(self.wanted):
-            self._write(_held(self.history), _held(self.state))
+    def _advance(self) -> Tensor:
         log_prob, state = self._step(self._read(self.columns), _held(self.state))
-        self._write([self.log_prob], [log_prob])
         _copy(_held(self.state), state)
+        return log_prob
+
+    def go_forward(self) -> tuple[()]:
+        self._write([self.log_prob], [self._advance()])
+        self.row.add_(1)
+        return ()
+
+    def go_again(self) -> tuple[()]:
+        """Go forward, noting the states for the way back. The compiler drops the work on the log probability."""
+        self._write(_held(self.history), _held(self.state))
+        self._advance()
         self.row.add_(1)
         return ()
 
@@ -126,19 +134,16 @@ def scan_in_steps(belief: Any, compiled: bool, state: State, rounds: Rounds) -> 
 
 class _Steps(torch.autograd.Function):
     @staticmethod
-    def _prepare(setup: Any, tensors: Sequence[Tensor]) -> tuple[_Segment, Sequence[Tensor], Callable[[int], None]]:
-        belief, _, compiled, count, wanted = setup
-        segment = _Segment(belief, tensors[:count], tensors[count : count + len(belief.state_names)], wanted)
-        return segment, tensors[:count], Runner(compiled).replayable(_Segment.go_forward, segment)
-
-    @staticmethod
     def forward(ctx: Any, setup: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
-        segment, columns, go_forward = _Steps._prepare(setup, tensors)
+        belief, _, compiled, count, wanted = setup
+        columns = tensors[:count]
+        segment = _Segment(belief, columns, tensors[count : count + len(belief.state_names)], ())
+        go_forward = Runner(compiled).replayable(_Segment.go_forward, segment)
         state, log_prob = _held(segment.state), torch.empty_like(columns[2], memory_format=torch.contiguous_format)
         _copy(state, tensors[len(columns) : len(columns) + len(state)])
         ctx.setup, ctx.starts = setup, []
         for first in range(0, len(log_prob), SEGMENT):
-            if any(segment.wanted):
+            if any(wanted):
                 ctx.starts.append((first, [x.clone() for x in state]))
             go_forward(length := segment.load(columns, first))
             log_prob[first : first + length] = segment.log_prob[:length]
@@ -149,17 +154,18 @@ class _Steps(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, given: Tensor, *state_gradients: Tensor) -> tuple[Tensor | None, ...]:
-        _, contents, compiled, count, wanted = ctx.setup
+        belief, contents, compiled, count, wanted = ctx.setup
         # Under `functional_call` the filter holds other tensors by now, so put back those of the way forward.
         with contents.replaced(contents.tensors), full_precision(given.device):
-            segment, columns, go_forward = _Steps._prepare(ctx.setup, (*ctx.saved_tensors[:count], *ctx.starts[0][1]))
-            go_back = Runner(compiled).replayable(_Segment.go_back, segment)
+            columns = ctx.saved_tensors[:count]
+            segment = _Segment(belief, columns, ctx.starts[0][1], wanted)
+            go_again, go_back = (Runner(compiled).replayable(x, segment) for x in (_Segment.go_again, _Segment.go_back))
             carried, last = _held(segment.carried_gradients), segment._wanted([*columns, *state_gradients], count)
             _copy(carried[: len(last)], last)
             by_round = [torch.empty_like(x) for x in segment._wanted(columns)]
             for first, state in reversed(ctx.starts):
                 _copy(_held(segment.state), state)
-                go_forward(length := segment.load(columns, first))
+                go_again(length := segment.load(columns, first))
                 segment.log_prob[:length] = given[first : first + length]
                 go_back(length)
                 _copy(by_round, [x[:length] for x in _held(segment.column_gradients)], slice(first, first + length))

@@ -22,15 +22,11 @@ def normal_hazard(z: Tensor, log_cdf: Tensor) -> tuple[Tensor, Tensor]:
     # Far to the left, z + slope cancels to nothing. Laplace's continued fraction gives that difference directly.
     edge = 20.0 if z.dtype == torch.float64 else 6.0
     far = z < -edge
-    excess = mills_excess((-z).clamp(min=edge))
+    t = (-z).clamp(min=edge)
+    excess = 1 / (t + 2 / (t + 3 / (t + 4 / (t + 5 / (t + 6 / t)))))
     near = torch.exp((-0.5 * z * z - log_cdf - 0.5 * math.log(2 * math.pi)).clamp(max=4.0))
     slope = torch.where(far, excess - z, near)
     return slope, slope * torch.where(far, excess, z + near)
-
-
-def mills_excess(t: Tensor) -> Tensor:
-    """Return `φ(t) / Φ(-t) - t` for large `t`."""
-    return 1 / (t + 2 / (t + 3 / (t + 4 / (t + 5 / (t + 6 / t)))))
 
 
 def _rare_side(m: Tensor, v: Tensor, mixture: Tensor) -> tuple[Tensor, ...]:
