@@ -24,8 +24,8 @@ def test_mlp_gives_kept_inputs_bounded_features_and_a_constant():
     features = mlp(x)
     assert features.shape == (5, mlp.dim) == (5, 8)
     assert_close(torch.pdist(features[:, :3]), 0.3 * torch.pdist(x))
-    assert (features[:, 3:-1].norm(dim=1) < 2.001).all() and (features[:, -1] == 1).all()
-    assert tb.MLP(500).dim == 32
+    assert (features[:, 3:-1].norm(dim=1) < 1.001).all() and (features[:, -1] == 1).all()
+    assert tb.MLP(500).dim == 36
     with pytest.raises(ValueError, match="context must have shape"):
         mlp(contexts(5, 4))
 

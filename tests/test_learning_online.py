@@ -234,6 +234,15 @@ def test_bad_input_is_named_and_changes_nothing():
     assert_close(learner.state_dict(), before)
 
 
+def test_the_recommended_agent_expects_one_arm_to_pay_and_refuses_other_scales():
+    agent, context = tb.neural_agent(4, 2, batch_shape=(14,), seed=0), random_log(1, (14,))[0][0]
+    assert agent.filter.dim == 14  # As many as the replicas, which must not confuse the prior.
+    agent.add_arms()
+    assert_close(agent.filter.posterior(agent.features(context)).mean, torch.full((14, 5), 0.25).double())
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        agent.update(context, agent.select(context), torch.full((14,), 5.0))
+
+
 def test_learning_online_loads_neither_lightning_nor_pyro():
     code = "import sys, torchbandit as tb; tb.OnlineLearner(tb.neural_agent(2, 3)); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()

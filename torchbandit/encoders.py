@@ -12,7 +12,8 @@ from torchbandit import checks
 from torchbandit.functional.noise import derive_seed
 
 _KEPT_SCALE = 0.3  # So that the kept features are together about as long as the learned ones.
-_SCALE_SPEED = 12  # Adam moves every parameter at one rate, and the inputs' scales have further to go than weights.
+# Adam moves every parameter at one rate. These have further to go than the layers' weights.
+_SCALE_SPEED, _SHORTCUT_SPEED = 12, 4
 
 
 @contextmanager
@@ -30,10 +31,11 @@ def seeded(seed: int, device: torch.device | str = "cpu") -> Iterator[None]:
 class MLP(nn.Module):
     """Maps standardised inputs `[N, in_features]` to `[N, dim]`: kept features, learned features, and a constant 1.
 
-    The learned features have a length below 2. Unbounded ones grow until the filter is sure of the rows that they were
-    trained on. The kept features are a fixed random projection of the inputs. They keep apart contexts that training
-    has merged, so the filter still explores a class that it has not found yet. Each input has a learned scale, which
-    soon quietens those that don't matter.
+    The learned features have a length below 1. Unbounded ones grow until the filter is sure of the rows that they were
+    trained on. A linear shortcut beside the hidden layers learns a linear rule before those can overfit it. The kept
+    features are a fixed random projection of the inputs. They keep apart contexts that training has merged, so the
+    filter still explores a class that it has not found yet. Each input has a learned scale, which soon quietens those
+    that don't matter.
 
     Args:
         in_features: The size of a context.
@@ -50,11 +52,11 @@ class MLP(nn.Module):
     def __init__(
         self,
         in_features: int,
-        out_features: int = 15,
+        out_features: int = 11,
         hidden: Sequence[int] = (256,),
         *,
-        kept_features: int = 16,
-        dropout: float = 0.25,
+        kept_features: int = 24,
+        dropout: float = 0.5,
         input_dropout: float | None = None,
         seed: int | None = None,
     ) -> None:
@@ -65,18 +67,20 @@ class MLP(nn.Module):
         if input_dropout is None:  # Many inputs repeat each other, while a few can each be vital.
             input_dropout = min(in_features / (in_features + 800), 0.5)
         self.input_scale = nn.Parameter(torch.zeros(in_features))
+        self.shortcut = nn.Parameter(torch.zeros(in_features, out_features))
         with seeded(derive_seed(seed, "encoder")):
             blocks = [(nn.Linear(*sizes), nn.ReLU(), nn.Dropout(dropout)) for sizes in pairwise(widths)]
             last = nn.Linear(widths[-1], out_features)
             self.register_buffer("projection", nn.init.orthogonal_(torch.empty(in_features, kept), _KEPT_SCALE))
-        self.layers = nn.Sequential(nn.Dropout(input_dropout), *chain(*blocks), last)
+        self.input_dropout, self.layers = nn.Dropout(input_dropout), nn.Sequential(*chain(*blocks), last)
 
     def forward(self, context: Tensor) -> Tensor:
         checks.check_shape("context", context, (*context.shape[:-1], self.in_features))
         # The scale is bounded, so an input that matters later can be heard again.
         context = context * (2 * (_SCALE_SPEED * self.input_scale).tanh()).exp()
-        learned = self.layers(context)
-        learned = 2 * learned * (1 + learned.square().sum(-1, keepdim=True)).rsqrt()
+        thinned = self.input_dropout(context)
+        learned = self.layers(thinned) + _SHORTCUT_SPEED * (thinned @ self.shortcut)
+        learned = learned * (1 + learned.square().sum(-1, keepdim=True)).rsqrt()
         return torch.cat([context @ self.projection, learned, torch.ones_like(learned[..., :1])], -1)
 
 

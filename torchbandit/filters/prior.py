@@ -24,7 +24,7 @@ class Prior(Configurable):
         self.register_setting("prior_variance", variance, above=0, learnable=learnable)
 
         mean = as_setting("prior_mean", mean)
-        for_weights = [weights_shape[start:] for start in range(len(weights_shape))]
+        for_weights = [weights_shape[start:] for start in range(len(weights_shape))] + [(1, *weights_shape[1:])]
         if mean.shape in for_weights and mean.shape == batch_shape and mean.numel() > 1:
             raise ValueError(
                 f"prior_mean of shape {tuple(mean.shape)} could be for the weights or for the replicas. "

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from torchbandit import checks
 from torchbandit.agent import Agent
 from torchbandit.encoders import MLP, PerReplica
 from torchbandit.filters import AdaptiveFilter
 from torchbandit.likelihoods import Likelihood, Normal
 from torchbandit.policies import Policy
 
-_CLICK_VARIANCE = 0.15
+_CLICK_VARIANCE = 0.1
 _LOGIT_VARIANCE = 4.0
 _DRIFT_RATES = (0.0, 5e-3, 0.2)  # Slower rates win by explaining noise, and then keep unplayed arms too uncertain.
 
@@ -37,13 +39,17 @@ def neural_agent(
 ) -> Agent:
     """Return an `AdaptiveFilter` over an `MLP` for contexts of `dim` standardised features, for an `OnlineLearner`.
 
-    Each replica has its own encoder. The default likelihood is `Normal(0.15)`, for rewards between 0 and 1: even on
+    Each replica has its own encoder. The default likelihood is `Normal(0.1)`, for rewards between 0 and 1: even on
     clicks it earns more than `Logistic()` over learned features. The prior variance follows a `Normal`'s variance.
     `filter_settings`, such as `device`, go to the filter.
     """
-    likelihood = UnitNormal(_CLICK_VARIANCE) if likelihood is None else likelihood
-    prior_variance = likelihood.variance.detach() if isinstance(likelihood, Normal) else _LOGIT_VARIANCE
-    settings = {"drift_rates": _DRIFT_RATES, "prior_variance": prior_variance, **filter_settings}
     encoder = PerReplica(lambda own: MLP(dim, seed=own), batch_shape, seed)
-    belief = AdaptiveFilter(num_arms, encoder.stacked.dim, likelihood=likelihood, batch_shape=batch_shape, **settings)
+    settings: dict[str, Any] = {"drift_rates": _DRIFT_RATES, "batch_shape": batch_shape}
+    if likelihood is None and not filter_settings.get("arm_dim"):
+        # With a mean of 0, an arm that has never been played would seem as bad as one that has never paid.
+        settings["prior_mean"] = torch.zeros(1, encoder.stacked.dim)
+        settings["prior_mean"][0, -1] = 1 / checks.check_count("num_arms", num_arms)
+    likelihood = UnitNormal(_CLICK_VARIANCE) if likelihood is None else likelihood
+    settings["prior_variance"] = likelihood.variance.detach() if isinstance(likelihood, Normal) else _LOGIT_VARIANCE
+    belief = AdaptiveFilter(num_arms, encoder.stacked.dim, likelihood=likelihood, **settings | filter_settings)
     return Agent(belief, policy, encoder, context_shape=(dim,), seed=seed)

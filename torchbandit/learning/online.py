@@ -72,7 +72,7 @@ class OnlineLearner(Snapshotting):
         interval: int = 256,
         steps: int = 4,
         window: int = 256,
-        learning_rate: float = 2e-3,
+        learning_rate: float = 3e-3,
         weight_decay: float = 1.0,
         delay: int = 0,
         seed: int | None = None,
