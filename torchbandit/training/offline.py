@@ -1,13 +1,12 @@
 """The offline Lightning loop: train an agent's encoder on a log, and judge it on that log's later rows."""
 
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import torch
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor
 
 from torchbandit import checks
@@ -16,6 +15,7 @@ from torchbandit.encoders import seeded
 from torchbandit.functional.noise import derive_seed
 from torchbandit.learning.history import Rows, check_rows, refilter, scan_rows
 from torchbandit.learning.online import check_rates, trained_parameters
+from torchbandit.training.running import quiet
 
 _FEWEST_STEPS_AN_EPOCH = 10
 
@@ -119,19 +119,19 @@ def train_offline(
         "accelerator": device.type,
         "devices": 1 if device.index is None else [device.index],
         "max_epochs": checks.check_count("max_epochs", max_epochs),
+        "plugins": LightningEnvironment(),  # One process is on its own, inside a cluster's job too.
         "num_sanity_val_steps": 0,
         **dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False),
         **trainer_settings,
         "inference_mode": False,
     }
     stopping = EarlyStopping("validation_loss", patience=checks.check_count("patience", patience))
-    trainer = Trainer(**{**settings, "callbacks": [stopping, *settings.get("callbacks", ())]})
+    settings["callbacks"] = [stopping, *settings.get("callbacks", ())]
     module = OfflineTraining(agent, rows, split, checks.check_count("window", window, 2), learning_rate, weight_decay)
     original = module.best
     try:
-        with seeded(derive_seed(seed, "offline"), device), torch.enable_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore", PossibleUserWarning)  # Advice on data loaders, of which there are none.
-            trainer.fit(module)
+        with seeded(derive_seed(seed, "offline"), device), torch.enable_grad(), quiet():
+            Trainer(**settings).fit(module)
     except BaseException:
         agent.load_state_dict(original)
         raise

@@ -55,7 +55,7 @@ def compare(
         described = {"rounds": rounds, "replicas": comparison.replicas, "precision": precision}
         saving = Checkpoints(folder, config.checkpoint_seconds, {"config": {"script": described}}, restore)
         callbacks += [Board(folder / outputs.TENSORBOARD), saving]
-    with _quiet():
+    with quiet():
         _trainer(config, callbacks).fit(comparison)
     comparison.to(env.key.device)  # Lightning leaves it on the CPU.
     if folder is not None:
@@ -70,7 +70,7 @@ def run_experiment(experiment: Experiment, out: str | None, saved: SavedRun | No
         raise ValueError(f"{config.data} has changed since the run began, so the run can't go on")
     if (launched := int(os.environ.get("WORLD_SIZE", config.processes))) != config.processes:
         raise ValueError(f"{launched} processes were launched, but --devices × --num-nodes is {config.processes}")
-    with _quiet():
+    with quiet():
         trainer = _trainer(config, [])
         agents, env, learners = experiment.shard(trainer.global_rank, trainer.strategy.root_device)
         asked = config.compile if isinstance(config.compile, dict) else dict.fromkeys(agents, config.compile)
@@ -135,7 +135,7 @@ def _trainer(config: Config, callbacks: list[Callback]) -> Trainer:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """Hide Lightning's banners and tips, which are about settings that a run doesn't have."""
     loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
     levels = [logger.level for logger in loggers]
