@@ -1,4 +1,4 @@
-"""Arithmetic that replaces, in a traced graph, operators which the compiler can neither fuse nor vectorise."""
+"""What replaces, in a traced graph, the operators that the compiler handles badly."""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,4 +34,14 @@ def log_ndtr(z: Tensor) -> Tensor:
     return torch.where(right, 1 - tail * exponent.clamp(min=-50).exp(), tail).log() + torch.where(right, 0, exponent)
 
 
-STAND_INS: dict[Any, Callable[..., Tensor]] = {torch.ops.aten.special_log_ndtr.default: log_ndtr}
+def gather(values: Tensor, axis: int, index: Tensor, **_: Any) -> Any:
+    """Keep a long gather in a scalar loop. The vectorised one stalls on every store, and takes thrice the time."""
+    if not values.is_cpu or axis != -1 or index.shape[-1] < 32:
+        return NotImplemented
+    return torch.gather(values, values.ndim - 1, index.to(torch.uint32).long())  # No vector holds this type.
+
+
+STAND_INS: dict[Any, Callable[..., Tensor]] = {
+    torch.ops.aten.special_log_ndtr.default: log_ndtr,
+    torch.ops.aten.gather.default: gather,
+}

@@ -148,7 +148,8 @@ class ParticleFilter(Filter):
         cumulative = weights.detach().cumsum(-1)
         cumulative = cumulative / cumulative[..., -1:]
         chosen = spread_over(resample, 1)
-        ancestors = torch.where(chosen, self.resampler(cumulative, noise), torch.arange(count, device=action.device))
+        themselves = torch.arange(count, dtype=torch.int32, device=action.device)
+        ancestors = torch.where(chosen, self.resampler(cumulative, noise).int(), themselves)
         even: Number = -math.log(count)
         if log_weights.requires_grad:  # Zero in value, but it keeps the gradient consistent (Ścibior and Wood, 2021).
             inherited = log_weights.gather(-1, ancestors).clamp(min=-particles.LIMIT)
@@ -218,9 +219,8 @@ def _even_cumulative(like: Tensor) -> Tensor:
 
 def _descend(values: Tensor, ancestors: Tensor) -> Tensor:
     """Copy `values [*batch, ..., N]` from `ancestors [*batch, N]`."""
-    return values.gather(
-        -1, ancestors.view(*ancestors.shape[:-1], *[1] * (values.ndim - ancestors.ndim), -1).expand_as(values)
-    )
+    index = ancestors.view(*ancestors.shape[:-1], *[1] * (values.ndim - ancestors.ndim), -1).expand_as(values)
+    return values.gather(-1, index)
 
 
 def _for_played(played: Tensor, value: Tensor, others: Tensor) -> Tensor:

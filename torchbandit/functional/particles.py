@@ -52,9 +52,11 @@ def weighted_mean(cloud: Tensor, weights: Tensor) -> Tensor:
 def weighted_covariance(cloud: Tensor, weights: Tensor, mean: Tensor) -> Tensor:
     """Return the second moments `[..., D, D]` about `mean [..., D]`."""
     centred = cloud - mean.unsqueeze(-1)
-    if cloud.shape[-2] <= 8:
-        return (centred.unsqueeze(-2) * centred.unsqueeze(-3) * weights[..., None, None, :]).sum(-1)
-    moments = (centred * weights.unsqueeze(-2)) @ centred.mT
+    weighted = centred * weights.unsqueeze(-2)
+    if cloud.shape[-2] <= 8:  # Compiled, these sums share a loop, where each hides the others' waiting.
+        moments = torch.stack([(weighted * row).sum(-1) for row in centred.split(1, -2)], -1)
+    else:
+        moments = weighted @ centred.mT
     return 0.5 * (moments + moments.mT)
 
 

@@ -38,8 +38,8 @@ def _from_strata(cumulative: Tensor, offset_in: Callable[[Tensor], Tensor]) -> T
     """Count the points below each particle's edge, and invert those counts. That is much faster than a search."""
     size = cumulative.shape[-1]
     edges = cumulative * size
-    stratum = edges.long()
+    stratum = edges.int()
     ends = stratum + (offset_in(stratum) < edges - stratum)
     marks = cumulative.new_zeros((*cumulative.shape[:-1], size + 1), dtype=torch.int32)
-    marks = marks.scatter_add(-1, ends.clamp(max=size), torch.ones_like(ends, dtype=torch.int32))
+    marks = marks.scatter_add(-1, ends.clamp(0, size), torch.ones_like(ends))
     return marks.cumsum(-1, dtype=torch.int32)[..., :size].clamp(max=size - 1).long()
