@@ -136,7 +136,7 @@ class ParticleFilter(Filter):
         activation = activation if self.categories else activation[0]
         log_likelihood = self.likelihood.at_points(self.likelihood.log_prob, activation, reward)
         log_weights, log_prob = particles.reweight(before, torch.where(observed.unsqueeze(-1), log_likelihood, 0))
-        weights = log_weights.exp()
+        weights, observed = log_weights.exp(), observed & (log_prob > -math.inf)
         ess = (1 / (weights * weights).sum(-1)).clamp(max=count).detach()
         loc = particles.weighted_mean(cloud, weights)
         # When a few particles hold all the weight, their covariance says nothing. Then the earlier spread stands in.
