@@ -47,6 +47,11 @@ def test_per_replica_equals_separate_modules_and_keeps_their_statistics_apart(tr
     assert len(start["0.weight"].unique(dim=0)) == 4
 
 
+def test_an_encoder_that_returns_more_than_a_tensor_is_refused():
+    with pytest.raises(TypeError, match="must return one tensor, got tuple"):
+        tb.Agent(tb.MomentFilter(2, 3), encoder=nn.GRU(2, 3)).select(contexts(2))
+
+
 def test_an_encoder_for_other_replicas_is_refused():
     encoder = tb.PerReplica(lambda seed: nn.Linear(2, 3), (2,), seed=0)
     with pytest.raises(ValueError, match="batch_shape"):

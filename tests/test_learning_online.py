@@ -150,6 +150,7 @@ def test_memory_and_work_stay_bounded_on_a_long_run():
         feed(agent, learner, *random_log(rounds))
         seen.clear()
         learner.learn()
+        assert max(seen) == 2 * learner.window
         sizes.append((sum(seen), sum(x.nbytes for x in learner.state_dict().values())))
     assert sizes[0] == sizes[1] and learner.rounds_until_due() == 40
 
@@ -211,6 +212,24 @@ def test_arm_features_and_integer_contexts():
     expected = tb.MomentFilter(2, 3, arm_dim=2)
     expected.update(agent.features(users), action, reward, arm_features=arm_features)
     assert_close(agent.filter.mean, expected.mean)
+
+
+def test_whole_numbers_in_the_first_context_do_not_truncate_later_ones():
+    agent = tb.neural_agent(2, 2, seed=0)
+    learner = small_learner(agent)
+    for context in [1, 2], [0.5, -0.25]:
+        feed(agent, learner, context, 0, 1.0)
+    assert learner.history.context[:2].tolist() == [[1, 2], [0.5, -0.25]]
+
+
+def test_a_frozen_backbone_stays_as_it_is_under_a_trained_head():
+    backbone = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3)).requires_grad_(False).eval()
+    agent = tb.Agent(FILTERS["walk"](), encoder=nn.Sequential(backbone, nn.Linear(3, 4)))
+    before, learner = copy.deepcopy(agent.encoder), small_learner(agent)
+    feed(agent, learner, *random_log(8, ()))
+    learner.learn()
+    assert_close(backbone.state_dict(), before[0].state_dict(), atol=0, rtol=0)
+    assert not torch.equal(agent.encoder[1].weight, before[1].weight)
 
 
 def test_bad_input_is_named_and_changes_nothing():

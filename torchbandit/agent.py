@@ -84,6 +84,8 @@ class Agent(Snapshotting):
         shape = context.shape[-1:] if self.context_shape is None else self.context_shape
         leading = (*checks.leading_axis("context", context, (*belief.batch_shape, *shape)), *belief.batch_shape)
         features = self.encoder(context.reshape(math.prod(leading), *shape))
+        if not isinstance(features, Tensor):
+            raise TypeError(f"the encoder must return one tensor, got {type(features).__name__}: wrap it in a module")
         checks.check_shape("the encoder's output", features, (math.prod(leading), belief.dim))
         return features.reshape(*leading, belief.dim).to(belief.arms.dtype)
 

@@ -11,7 +11,7 @@ from torchbandit.compiling import full_precision
 from torchbandit.filters import Filter
 from torchbandit.filters.stateful import Snapshotting, State
 
-_CONTEXTS_AT_ONCE = 1 << 14
+_ROWS_AT_ONCE = 1 << 14
 
 
 class Rows(NamedTuple):
@@ -70,13 +70,17 @@ def scan_rows(belief: Filter, features: Tensor, rows: Rows, state: State = None)
 
 
 @torch.no_grad()
-def refilter(agent: Agent, rows: Rows) -> tuple[Tensor, State]:
-    """Filter `rows` from the prior with the features that the agent would act on, a bounded number at a time."""
-    size, log_probs, state = max(1, _CONTEXTS_AT_ONCE // agent.filter.batch_shape.numel()), [], None
+def refilter(agent: Agent, rows: Rows, window: int) -> tuple[Tensor, State]:
+    """Filter `rows` from the prior with the features that the agent would act on, a bounded number at a time.
+
+    The encoder gets `window` rounds at once, so a large one needs no more memory here than in a training step.
+    """
+    size, log_probs, state = max(1, _ROWS_AT_ONCE // agent.filter.batch_shape.numel()), [], None
     with full_precision(rows.reward.device):
         for first in range(0, len(rows.reward), size):
             part = rows.take(slice(first, first + size))
-            log_prob, state = scan_rows(agent.filter, agent.features(part.context), part, state)
+            features = torch.cat([agent.features(x) for x in part.context.split(window)])
+            log_prob, state = scan_rows(agent.filter, features, part, state)
             log_probs.append(log_prob)
     return torch.cat(log_probs), state
 
@@ -109,6 +113,8 @@ class History(Snapshotting):
         slots = self._slots(max(count, count + length - self.size), count + length)
         for name, x in fields.items():
             ring = self.get_buffer(name)
+            if x.is_floating_point() and not ring.is_floating_point():  # The first contexts were whole numbers.
+                ring = self._buffers[name] = ring.to(x.dtype)
             ring[slots] = x[-self.size :].to(ring.dtype)
         self.count += length
 

@@ -136,7 +136,7 @@ class OnlineLearner(Snapshotting):
         rows = self.history.rows(now, without_last=self.delay)
         with seeded(derive_seed(int(self.key), int(self.steps_taken)), now.device), torch.enable_grad():
             losses = [self._step(rows.random_window(self.window), average_gradients) for _ in range(self.steps)]
-        agent.filter.store(refilter(agent, rows)[1]._replace(clock=now))
+        agent.filter.store(refilter(agent, rows, self.window)[1]._replace(clock=now))
         self.due.copy_(self.history.count + min(max(arrived // _GROWTH, _FIRST_INTERVAL), self.interval))
         return torch.stack(losses).mean(0)
 

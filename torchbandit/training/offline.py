@@ -40,7 +40,7 @@ class OfflineTraining(LightningModule):
 
     def judge(self) -> float:
         """Record the validation loss, and keep the weights if it is the lowest so far."""
-        log_prob = refilter(self.agent, self.rows)[0][self.split :]
+        log_prob = refilter(self.agent, self.rows, self.window)[0][self.split :]
         loss = -float(log_prob.sum() / (~self.rows.reward[self.split :].isnan()).sum())
         if not self.losses or loss < self.losses[self.best_epoch]:
             self.best_epoch, self.best = len(self.losses), {k: x.clone() for k, x in self.agent.state_dict().items()}
@@ -138,7 +138,7 @@ def train_offline(
     finally:
         agent.to(device).zero_grad()  # Lightning leaves its module on the CPU.
     agent.load_state_dict(module.best)
-    agent.filter.store(refilter(agent, rows)[1])
+    agent.filter.store(refilter(agent, rows, window)[1])
     agent.plays.zero_().scatter_add_(0, rows.action, torch.ones_like(rows.action))
     agent.round.fill_(1 + len(rows.action))
     return Training(module.losses, module.best_epoch)
