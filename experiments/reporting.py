@@ -12,11 +12,16 @@ from torch import Tensor
 from torchbandit.training.outputs import format_table
 
 
-def parse(description: str, argv: Sequence[str] | None, replicas: int, out: Path | None = None) -> argparse.Namespace:
+def make_parser(description: str, replicas: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--quick", action="store_true", help="a few eager rounds, which only show that it runs")
     parser.add_argument("--replicas", type=int, default=replicas, help="independent runs (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0)
+    return parser
+
+
+def parse(description: str, argv: Sequence[str] | None, replicas: int, out: Path | None = None) -> argparse.Namespace:
+    parser = make_parser(description, replicas)
     if out is not None:
         parser.add_argument("--out", type=Path, default=out, help="the folder to write to (default: %(default)s)")
     return parser.parse_args(argv)

@@ -1,0 +1,54 @@
+"""The learning experiments run, and the shipped encoder earns its place on real data."""
+
+import re
+
+import pytest
+import torch
+
+import torchbandit as tb
+from experiments import cnn, drift_recovery, small_tables
+from experiments import real_data as study
+
+
+def first_words(capsys):
+    printed = capsys.readouterr().out
+    assert not re.search(r"\bnan\b", printed)
+    return {line.split()[0] for line in printed.splitlines() if line}
+
+
+def test_drift_recovery_and_small_tables_run(capsys):
+    drift_recovery.main(["--quick"])
+    small_tables.main(["--quick"])
+    assert {"0.001", "0.01", "svi", "nuts", "linear,"} <= first_words(capsys)
+
+
+def test_the_study_and_the_cnn_run(real_data, capsys):
+    shared = ["--quick", "--replicas", "2", "--data", str(real_data)]
+    study.main([*shared, "--tables", "statlog", "mushroom"])
+    cnn.main(shared)
+    assert {"statlog", "mushroom", "uniform", "trained", "frozen", *study.AGENTS} <= first_words(capsys)
+
+
+def test_the_pretrained_text_example_runs(capsys):
+    pytest.importorskip("transformers")
+    from experiments import pretrained_text
+
+    pretrained_text.main(["--quick", "--replicas", "2"])
+    assert {"linear", "mlp", "uniform"} <= first_words(capsys)
+
+
+def test_the_control_trains_the_encoder_by_squared_error():
+    context = tb.Noise.seeded(0, torch.float32).normal((64, 2))
+    log = context, torch.zeros(64, dtype=torch.int64), (context.prod(1) > 0).double()
+    agent = tb.neural_agent(2, 2, seed=0)
+    learner = study.NeuralLinear(agent, seed=0)
+    agent.update(*log)
+    learner.observe(*log)
+    losses = [float(learner.learn()) for _ in range(8)]
+    assert 0 < losses[-1] < 0.5 * log[2].var() < losses[0]
+
+
+def test_the_encoder_beats_the_linear_agent_on_statlog(real_data):
+    settings = study.TABLES["statlog"] | {"data": real_data / "ekf5000/statlog.csv.gz", "seed": 0}
+    curves = study.play(settings | {"rounds": 600, "replicas": 2, "compile": False}, ["linear", "mlp"])
+    assert curves["mlp"]["cumulative_regret"][-1] < 0.8 * curves["linear"]["cumulative_regret"][-1]
