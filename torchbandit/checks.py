@@ -100,7 +100,8 @@ def check_values(name: str, value: Tensor, valid: Tensor, requirement: str) -> N
 
 def check_range(name: str, value: Tensor, low: float, high: float, requirement: str) -> None:
     """Refuse NaN and values outside `[low, high]`."""
-    if value.ndim or not low <= value.item() <= high:
+    extremes = value.aminmax() if value.numel() > 1 else (value,) * value.numel()
+    if not all(low <= x.item() <= high for x in extremes):
         check_values(name, value, (value >= low) & (value <= high), requirement)
 
 
@@ -119,5 +120,6 @@ def check_rewards(reward: Tensor, supports: Callable[[Tensor], Tensor], support:
     """Refuse rewards that the likelihood can't produce. NaN means "not observed"."""
     if reward.ndim == 0 and _is_reward(supports, reward.item()):
         return
-    check_values("reward", reward, supports(reward) | reward.isnan(), f"{support}, or NaN if not observed")
+    if not (valid := supports(reward)).all():
+        check_values("reward", reward, valid | reward.isnan(), f"{support}, or NaN if not observed")
     check_finite("reward", reward.nan_to_num(0.0, math.inf, -math.inf))

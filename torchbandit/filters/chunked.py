@@ -38,7 +38,7 @@ def _plan(action: Tensor, num_arms: int, few_widths: bool) -> Plan:
     firsts = torch.arange(0, max(int(most[0]), 1), ROWS)
     widths = (num_arms - torch.searchsorted(most.flip(0), firsts, right=True)).clamp(min=1)
     if few_widths:  # Each width is compiled, and a few idle lanes cost nothing.
-        widths = (8 ** widths.clamp(min=256 // replicas).log2().div(3).ceil().long()).clamp(max=num_arms)
+        widths = (8 ** widths.clamp(min=16 // replicas).log2().div(3).ceil().long()).clamp(max=num_arms)
     rank = (torch.arange(int(widths.sum())) - (widths.cumsum(0) - widths).repeat_interleave(widths)).to(device)
     place = spread_over(firsts.repeat_interleave(widths).to(device), 2) + torch.arange(-1, ROWS, device=device)
     count, start = counts[rank].unsqueeze(-1), starts.gather(0, arms)[rank].unsqueeze(-1)
