@@ -24,6 +24,7 @@ class Run(NamedTuple):
     likelihood: tb.Likelihood = tb.Logistic()
     truth: tb.Dynamics = tb.Static()
     belief: tb.Dynamics | None = None
+    rounds: int = 1_000_000
 
 
 DRIFT = tb.MeanReverting(1000.0)
@@ -33,11 +34,11 @@ RUNS = {
     "adaptive": Run(tb.AdaptiveFilter),
     "particle": Run(lambda *sizes, **settings: tb.ParticleFilter(*sizes, seed=0, **settings)),
     "normal": Run(tb.LaplaceFilter, tb.Normal()),
-    "softmax": Run(tb.LaplaceFilter, tb.Softmax(3)),
+    "softmax": Run(tb.LaplaceFilter, tb.Softmax(3), rounds=50_000),  # Its rounds are far slower.
     "moment-drift": Run(tb.MomentFilter, truth=DRIFT, belief=DRIFT),
     "adaptive-drift": Run(tb.AdaptiveFilter, truth=DRIFT),
     "discount-drift": Run(tb.LaplaceFilter, truth=DRIFT, belief=tb.Discount(0.01)),
-    "softmax-drift": Run(tb.MomentFilter, tb.Softmax(3), DRIFT, DRIFT),
+    "softmax-drift": Run(tb.MomentFilter, tb.Softmax(3), DRIFT, DRIFT, rounds=50_000),
 }
 
 
@@ -94,12 +95,12 @@ def soak(run: Run, rounds: int, compile: bool = True) -> tuple[Tensor, float, li
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
-    parser.add_argument("--rounds", type=int, default=1_000_000)
+    parser.add_argument("--rounds", type=int, help="by default a million, or 50,000 with categorical rewards")
     parser.add_argument("--eager", action="store_true")
     options, failed = parser.parse_args(), False
     print("Run", *CASES, "Memory (MB)", "Faults", sep=" | ")
     for name in options.runs:
-        errors, growth, faults = soak(RUNS[name], options.rounds, not options.eager)
+        errors, growth, faults = soak(RUNS[name], options.rounds or RUNS[name].rounds, not options.eager)
         faults += ["memory grew"] * (growth > 50)
         print(name, *(f"{x:.4f}" for x in errors), f"{growth:+.0f}", ", ".join(faults) or "none", sep=" | ", flush=True)
         failed |= bool(faults)
