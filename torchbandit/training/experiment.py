@@ -27,7 +27,7 @@ from torchbandit.training.config import Config, check_keys, override, unshared
 from torchbandit.training.curves import Curves
 
 _TABLE_BYTES = 1.5e11  # By default a table gets as many replicas as keep rounds × state within this: about a minute.
-_LESSON_BYTES = 16_000  # What training keeps for each round of a window, as measured with the default MLP.
+_LESSON_BYTES = 20_000  # What training keeps for each round of a window, as measured with the default MLP.
 
 
 class Shard(NamedTuple):
