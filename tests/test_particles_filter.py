@@ -62,6 +62,20 @@ def test_a_setting_for_each_replica_reaches_its_own_particles():
     assert_close(belief.mean.flatten(), 1 / (1 + variances), rtol=0, atol=0.02)
 
 
+def test_each_arm_and_category_moves_its_particles_by_its_own_dynamics():
+    matrices, roots = 0.6 * tb.Noise.seeded(0).normal((2, 2, 3, 2, 2))
+    noises = roots @ roots.mT
+    model = {"dynamics": tb.LinearDynamics(matrices, noises), "likelihood": tb.Softmax(3), "prior_mean": 1.0}
+    for arm in range(2):
+        belief = tb.ParticleFilter(2, 2, num_particles=40_000, seed=0, dtype=torch.float64, **model)
+        belief.advance(2)
+        belief.update(torch.zeros(2), arm, 1, dt=0)  # It teaches nothing, but makes the particles move.
+        move, noise, cloud = torch.block_diag(*matrices[arm]), torch.block_diag(*noises[arm]), belief.state.cloud[arm]
+        cov = move @ (move @ move.T + noise) @ move.T + noise
+        assert_close(cloud.mean(1), (move @ move).sum(1), rtol=0, atol=0.03)
+        assert_close(cloud.cov(), cov, rtol=0, atol=0.04 * cov.max())
+
+
 def unevenly_weighted():
     """Return a filter that has not resampled, its two arms' particles, and their weights."""
     belief = tb.ParticleFilter(2, 1, likelihood=tb.Normal(), num_particles=60, resample_below=0, seed=0)
