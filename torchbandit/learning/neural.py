@@ -15,7 +15,7 @@ from torchbandit.policies import Policy
 
 _CLICK_VARIANCE = 0.1
 _LOGIT_VARIANCE = 4.0
-_DRIFT_RATES = (0.0, 5e-3, 0.2)  # Slower rates win by explaining noise, and then keep unplayed arms too uncertain.
+_DRIFT_RATES = (0.0, 0.02, 0.3)  # Slower rates win by explaining noise, and then keep unplayed arms too uncertain.
 
 
 class UnitNormal(Normal):
