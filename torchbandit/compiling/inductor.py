@@ -9,11 +9,11 @@ import torch._functorch.config
 from torch import Tensor, fx
 from torch._guards import TracingContext, tracing
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from torchbandit.compiling.reuse import ReuseValues, is_pointwise
 from torchbandit.compiling.stand_ins import STAND_INS
 
 Graph = Callable[[list[Tensor]], Sequence[Tensor]]  # It empties the list that it is given.
@@ -21,53 +21,12 @@ Graph = Callable[[list[Tensor]], Sequence[Tensor]]  # It empties the list that i
 _FEWEST_VALUES_TO_SHARE = 100_000  # With fewer, threads spend longer waiting for each other than they save.
 
 
-class StoreReusedValues(CustomGraphPass):
-    """Tell Inductor which values to keep in a buffer: those that take some work and are read more than once.
-
-    Left alone, it inlines such a value into each reader. That repeats the work, and for a hash or a Newton
-    iteration, where each line reads the last one twice, it makes compiling take exponential time.
-    """
-
-    def __call__(self, graph: fx.Graph) -> None:
-        work: dict[fx.Node, int] = {}
-        for node in graph.nodes:
-            is_view, value = getattr(node.target, "is_view", False), node.meta.get("val")
-            inlined = is_view or _is_pointwise(node)
-            operands = [x for x in node.args if isinstance(x, fx.Node)]
-            work[node] = (not is_view) + sum(work[x] for x in operands) if inlined else 0
-            if node.target is torch.ops.aten.gather.default:  # It loads one value at a time.
-                work[node] = 6
-            if node.target is torch.ops.aten.sum.dim_IntList:  # Inductor's own guess at a layout can be far off.
-                node.meta["inductor_realize_to_strides"] = True
-            relaid = node.target is torch.ops.aten.clone.default  # From `contiguous()`, which asks for a layout.
-            if not is_view and isinstance(value, Tensor) and (work[node] > 1 or relaid):
-                reads, broadcast = _readers(node, value.numel())
-                if broadcast or (reads > 1 and work[node] > 5):
-                    node.meta["inductor_realize_to_strides"], work[node] = True, 0
-
-    def uuid(self) -> bytes:
-        return get_hash_for_files((__file__,))
-
-
-def _readers(node: fx.Node, size: int) -> tuple[int, bool]:
-    """Count the reads of `node`, through any views, and say whether one of them broadcasts it."""
-    reads, broadcast = 0, False
-    for user in node.users:
-        if getattr(user.target, "is_view", False):
-            more, wider = _readers(user, size)
-        else:
-            value = user.meta.get("val")
-            more, wider = max(1, user.args.count(node)), isinstance(value, Tensor) and value.numel() > size
-        reads, broadcast = reads + more, broadcast or wider
-    return reads, broadcast
-
-
 def build(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Graph:
     """Compile `function` for tensors like `inputs`. If gradients are on, the graph is differentiable."""
     # Fresh examples, because the graph would otherwise assume that tensors which alias now always will.
     examples = [torch.empty_like(x).requires_grad_(x.requires_grad and torch.is_grad_enabled()) for x in inputs]
     options = {
-        "post_grad_custom_post_pass": StoreReusedValues(),
+        "post_grad_custom_post_pass": ReuseValues(),
         "unroll_reductions_threshold": 17,  # Sums over a few features or arms then fuse with their neighbours.
         "cpp.enable_floating_point_contract_flag": "fast",
         "size_asserts": False,  # The graph is kept under a key that holds every shape.
@@ -98,12 +57,8 @@ def build(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -
     return lambda tensors: wrapped(*tensors)
 
 
-def _is_pointwise(node: fx.Node) -> bool:
-    return torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-
 def _widest_step(graph: fx.GraphModule) -> int:
-    values = (node.meta.get("val") for node in graph.graph.nodes if _is_pointwise(node))
+    values = (node.meta.get("val") for node in graph.graph.nodes if is_pointwise(node))
     return max((x.numel() for x in values if isinstance(x, Tensor)), default=0)
 
 

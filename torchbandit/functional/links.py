@@ -29,6 +29,21 @@ def normal_hazard(z: Tensor, log_cdf: Tensor) -> tuple[Tensor, Tensor]:
     return slope, slope * torch.where(far, excess, z + near)
 
 
+def probit_mode(m: Tensor, v: Tensor) -> Tensor:
+    """Solve `a = m + v φ(a) / Φ(a)`, from any `m` and `v`, in a fixed number of steps.
+
+    In logarithms the equation is convex in `log(a - m)`, so Newton's method can't overshoot from above.
+    """
+    tail = (2 * (0.8 * v / (-m).clamp(min=1)).log().relu()).sqrt()
+    a = torch.where(m + 0.8 * v < 0, (m + 0.8 * v) / (1 + v), torch.minimum(m + 0.8 * v, torch.maximum(m + 1, tail)))
+    move = (a - m).clamp(min=1e-20)
+    for _ in range(5):
+        slope, curvature = (x.clamp(min=1e-30) for x in normal_hazard(a, torch.special.log_ndtr(a)))
+        change = ((v * slope).clamp(min=1e-20) / move).log() / (1 + move * curvature / slope)
+        a, move = a + move * change.expm1(), move * change.exp()
+    return a
+
+
 def _rare_side(m: Tensor, v: Tensor, mixture: Tensor) -> tuple[Tensor, ...]:
     """Return the log probability of the rarer reward, and the mixture terms behind it.
 

@@ -74,6 +74,10 @@ class Probit(Binary):
         slope, curvature = links.normal_hazard(sign * activation, self.log_prob(activation, reward))
         return sign * slope, curvature
 
+    def mode(self, m: Tensor, v: Tensor, reward: Tensor) -> Tensor:
+        sign = _sign(reward)
+        return sign * links.probit_mode(sign * m, v)
+
     def moment_update(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
         scale = (1 + v).rsqrt()
         slope, curvature = self.derivatives(m * scale, reward)
