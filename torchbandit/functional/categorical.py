@@ -49,7 +49,16 @@ def derivatives(activation: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
 
 def _solve(curvature: Tensor, V: Tensor, right: Tensor) -> Tensor:
     """Return `(I + curvature V)⁻¹ right`."""
-    return torch.linalg.solve_ex(_eye(V) + (curvature.unsqueeze(-1) * V.unsqueeze(-3)).sum(-2), right).result
+    eye = _eye(V)
+    matrix = eye + (curvature.unsqueeze(-1) * V.unsqueeze(-3)).sum(-2)
+    if len(eye) != 2:
+        return torch.linalg.solve_ex(matrix, right).result
+    # Three categories are common. At this size Cramer's rule is stable, and it fuses where a solver can't.
+    trace = (matrix * eye).sum((-2, -1), keepdim=True)
+    scaled = matrix / trace
+    adjugate = scaled.flip((-2, -1)).mT * (2 * eye - 1)
+    determinant = (adjugate[..., :1, :] * matrix.mT[..., :1, :]).sum(-1, keepdim=True)
+    return (adjugate.unsqueeze(-1) * right.unsqueeze(-3)).sum(-2) / determinant
 
 
 def shrink_at(activation: Tensor, V: Tensor, chosen: Tensor) -> Tensor:
