@@ -13,9 +13,10 @@ from experiments.reporting import print_table, with_error
 
 POLICIES = {
     "Thompson, scale 0.6, floor 0.8 (default)": tb.ThompsonSampling(0.6, floor=0.8),
-    **{f"Thompson, scale {scale}, optimistic": tb.ThompsonSampling(scale, True) for scale in (0.3, 0.5)},
+    "Thompson, scale 0.5, optimistic": tb.ThompsonSampling(0.5, True),
     **{f"Thompson, scale {scale}": tb.ThompsonSampling(scale) for scale in (0.3, 1)},
     "BayesUCB(0.84)": tb.BayesUCB(0.84),
+    "MomentUCB(1.25)": tb.MomentUCB(),
     "EpsilonGreedy(0.05)": tb.EpsilonGreedy(0.05),
 }
 FIXED_RATES = (0, 9e-4, 3e-3, 1e-2, 3e-2)

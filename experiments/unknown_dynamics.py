@@ -1,6 +1,6 @@
 """What it costs not to know the dynamics, and what learning them gains, on variations of scenario F.
 
-The defaults of `UnknownLinearDynamics`, and the 1.25 in `MeanAndDeviations`, were chosen on seeds 101 and 102.
+The defaults of `UnknownLinearDynamics`, and that of `MomentUCB`, were chosen on seeds 101 and 102.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,6 @@ from torch import Tensor
 import torchbandit as tb
 from experiments.reporting import parse, print_table, with_error
 from experiments.urteaga_wiggins import Bench
-from torchbandit.filters import Posterior
 
 VARIATIONS = {  # Factors on the scenario's transitions and on its noise covariance.
     "as it is": (1, 1),
@@ -20,15 +19,6 @@ VARIATIONS = {  # Factors on the scenario's transitions and on its noise covaria
     "noise × 100": (1, 100),
     "transitions negated": (-1, 1),
 }
-
-
-class MeanAndDeviations(tb.Policy):
-    """An upper bound from two moments. Unlike a fixed quantile, it notices a small chance of a much better reward."""
-
-    deterministic = True
-
-    def score(self, posterior: Posterior, counts: Tensor, round: Tensor, noise: tb.Noise) -> Tensor:
-        return posterior.mean + 1.25 * posterior.stddev
 
 
 def ratio(top: Tensor, bottom: Tensor) -> str:
@@ -70,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "particles, known, Thompson": (wide_bench, known, tb.ThompsonSampling()),
         "particles, known, default policy": (wide_bench, known, None),
         "Laplace, known, BayesUCB()": (wide_bench, known, tb.BayesUCB(), tb.LaplaceFilter),
-        "Laplace, known, mean + 1.25 sd": (wide_bench, known, MeanAndDeviations(), tb.LaplaceFilter),
+        "Laplace, known, MomentUCB()": (wide_bench, known, tb.MomentUCB(), tb.LaplaceFilter),
         "uniform play": (wide_bench, known, tb.Uniform(), tb.LaplaceFilter),
     }
     rows = {

@@ -19,7 +19,7 @@ ENVIRONMENTS = {
     "mushroom": lambda **kwargs: tb.envs.MushroomBandit(*ROWS, **kwargs),
 }
 POLICIES = [tb.ThompsonSampling(), tb.BayesUCB(), tb.BayesUCB(tail=tb.PowerSchedule(1, 1)), tb.UCB1()]
-POLICIES += [tb.EpsilonGreedy(), tb.Uniform()]
+POLICIES += [tb.MomentUCB(), tb.EpsilonGreedy(), tb.Uniform()]
 GPU_CASES = [*SOME_CASES, ("moment", "softmax", "walk"), ("particle", "softmax", "unknown")]
 
 

@@ -167,3 +167,8 @@ def test_the_first_of_top_k_is_the_ordinary_choice(policy):
     assert_close(
         ranked[:, 0].bincount(minlength=4).double() / 20_000, agent.probabilities(context, MASK), rtol=0, atol=0.013
     )
+
+
+def test_moment_ucb_adds_deviations_to_the_mean_for_each_replica():
+    agent = agent_with(tb.MomentUCB(double([0.9, 1.1])), [1.0, 0.0], [1.0, 2.0], batch_shape=(2,))
+    assert agent.select(ONE.expand(2, 1)).tolist() == [0, 1]

@@ -43,7 +43,7 @@ _NAMES = {
     "learning": "OnlineLearner fit neural_agent",
     "learning.posterior": "infer_settings settings_model",
     "likelihoods": "Likelihood Logistic Normal Probit Softmax",
-    "policies": "BayesUCB EpsilonGreedy Policy ThompsonSampling UCB1 Uniform",
+    "policies": "BayesUCB EpsilonGreedy MomentUCB Policy ThompsonSampling UCB1 Uniform",
     "simulation": "Result Rollout simulate",
     "training.offline": "train_offline",
     "training.online": "Comparison",

@@ -84,6 +84,22 @@ class BayesUCB(Policy):
         return posterior.ordinal.quantile(level)
 
 
+class MomentUCB(Policy):
+    """Play the arm whose expected reward has the highest mean plus this many standard `deviations`.
+
+    Unlike a quantile, that notices a small chance of a much better reward.
+    """
+
+    deterministic = True
+
+    def __init__(self, deviations: Values = 1.25) -> None:
+        super().__init__()
+        self.register_setting("deviations", deviations, at_least=0)
+
+    def score(self, posterior: Posterior, counts: Tensor, round: Tensor, noise: Noise) -> Tensor:
+        return posterior.mean + self.deviations.unsqueeze(-1) * posterior.stddev
+
+
 class UCB1(Policy):
     """The posterior mean plus `√(2 log t / plays)` (Auer et al., 2002). It plays every arm once first."""
 

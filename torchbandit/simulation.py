@@ -135,7 +135,7 @@ class Rollout(nn.Module):
                 play(count)
                 for name, block in blocks.items():
                     curves[name][first : first + count] = block[:count]
-        return Result(**{"ess": None, "context": None, **curves})
+        return Result._make(map(curves.get, Result._fields))
 
     def _play(self) -> tuple[()]:
         """Play one round in place. Nothing here reads a value back from the device."""
@@ -195,9 +195,9 @@ def _check_pair(agent: Agent, env: Environment) -> tuple[Round, Tensor]:
     features = belief.inputs.context(agent.features(drawn.context))[0]
     checks.check_shape("the environment's context", features, (*env.batch_shape, belief.dim))
     belief.inputs.arm_features(drawn.arm_features, ())
-    likelihood, theirs = belief.likelihood, getattr(env, "likelihood", None)
-    if theirs is not None and (theirs.num_categories or 2) > (likelihood.num_categories or 2):
-        raise ValueError(f"the environment has {theirs.num_categories} categories, more than the agent's likelihood")
+    likelihood, drawn_from = belief.likelihood, getattr(env, "likelihood", belief.likelihood)
+    if (categories := drawn_from.num_categories or 2) > (likelihood.num_categories or 2):
+        raise ValueError(f"the environment has {categories} categories, more than the agent's likelihood")
     if belief.validate_args:
         checks.check_rewards(
             drawn.rewards, likelihood.supports, f"{likelihood.support} for {type(likelihood).__name__}"

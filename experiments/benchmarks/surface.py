@@ -43,7 +43,7 @@ CASES = {
     "LinearDynamics": _case(dynamics=_LINEAR),
     "Discount": _case(dynamics=_class("Discount", rate=0.01)),
     "Unknown, 50 particles": _case("ParticleFilter", num_particles=50, dynamics="UnknownLinearDynamics"),
-    **{name: _case(policy=name) for name in ("BayesUCB", "UCB1", "EpsilonGreedy", "Uniform")},
+    **{name: _case(policy=name) for name in ("BayesUCB", "MomentUCB", "UCB1", "EpsilonGreedy", "Uniform")},
 }
 
 

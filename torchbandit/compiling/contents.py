@@ -47,7 +47,7 @@ class Contents:
                 held[name] = tensor
 
 
-def _describe(value: object) -> Hashable:
+def _describe(value: object) -> object:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
     if isinstance(value, nn.Module):

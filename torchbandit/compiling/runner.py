@@ -15,7 +15,7 @@ from torchbandit.compiling.contents import Contents
 from torchbandit.compiling.replay import Replay
 
 Function = Callable[..., Any]
-_graphs: dict[Hashable, Function] = {}
+_graphs: dict[object, Function] = {}
 
 
 def compiler_available() -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.polynomial import chebyshev
 from torch import Tensor
@@ -12,7 +11,7 @@ from torch import Tensor
 def _tail_coefficients(degree: int) -> list[float]:
     """Fit `Φ(-x) exp(x²/2) / t` as a polynomial in `2t - 1`, where `t = 4 / (4 + x)`. The highest power comes first."""
 
-    def scaled_tail(u: np.ndarray) -> np.ndarray:
+    def scaled_tail(u: Any) -> Any:
         t = torch.from_numpy((u + 1) / 2)
         return (0.5 * torch.special.erfcx((4 / t - 4) * 0.5**0.5) / t).numpy()
 

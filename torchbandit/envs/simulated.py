@@ -41,6 +41,7 @@ class DriftingBandit(Environment):
     """
 
     state: Tensor
+    context: Tensor
 
     def __init__(
         self,

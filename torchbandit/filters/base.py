@@ -46,6 +46,7 @@ class Filter(Stateful):
 
     default_dtype: ClassVar[torch.dtype] = torch.float64
     validate_args: bool = True
+    arms: Tensor
 
     def __init__(
         self,

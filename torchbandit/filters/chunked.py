@@ -88,8 +88,8 @@ def scan_in_chunks(
             finished.append([part[len(x) :] for part in active])
             active = [part[: len(x)] for part in active]
         y = y.movedim(-1, 0).contiguous()
-        gains, *prior = run(_open, likelihood, *active, x, added)
-        rows = _observe_rows(run, likelihood, rule, steps, *prior, y)
+        gains, columns, mean = run(_open, likelihood, *active, x, added)
+        rows = _observe_rows(run, likelihood, rule, steps, columns, mean, y)
         *active, log_prob = run(_close, likelihood, *active, gains, added, y, *rows)
         log_probs.append(log_prob)
 
