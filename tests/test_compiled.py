@@ -90,6 +90,25 @@ def test_compiled_direct_calls_keep_their_results_and_follow_a_loaded_state():
 
 
 @needs_compiler
+def test_one_request_at_a_time_in_any_form():
+    eager = tb.Agent(build(("explicit", "normal", "walk"), batch_shape=()), seed=0)
+    compiled, log = copy.deepcopy(eager), make_log(eager.filter)[:3]
+    compiled.compile()
+    for form in torch.clone, torch.Tensor.numpy, torch.Tensor.tolist:
+        for row in zip(*log, strict=True):
+            row = list(map(form, row))
+            assert_close(*((agent.select(row[0]), agent.update(*row)) for agent in (compiled, eager)), **CLOSE)
+    contexts = [1.0], [1.0, torch.nan], [[1.0], [2.0]], ["1", "2"], 1.0, torch.ones(2, device="meta")
+    outcomes = (-1, 1.0), (ARMS, 1.0), (True, 1.0), (0.0, 1.0), (torch.tensor([0]), 1.0), (0, torch.inf), (0, "1")
+    for row in [(context, 0, 1.0) for context in contexts] + [([1.0, 2.0], *outcome) for outcome in outcomes]:
+        with pytest.raises((ValueError, TypeError), match=r"context|action|reward"):
+            compiled.update(*row)
+    assert_close(compiled.state_dict(), eager.state_dict(), **CLOSE)
+    compiled.policy = eager.policy = tb.Uniform()
+    assert_close(*([agent.select([1.0, 2.0]) for _ in range(9)] for agent in (compiled, eager)))
+
+
+@needs_compiler
 @pytest.mark.parametrize("dim", [2, 48], ids=["steps", "chunks"])
 def test_compiled_gradients(dim):
     def value_and_gradients(compiled):

@@ -1,7 +1,8 @@
 """A filter, a policy and an optional encoder, with the counts and random state that go with them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -95,14 +96,21 @@ class Agent(Snapshotting):
         `mask [..., A]` or `[A]` is `True` for the arms on offer. With `top_k`, return that many different arms
         `[..., top_k]`, best first.
         """
-        return self._run.infer(Agent._select, self, *self._check_request(context, mask, arm_features, top_k), top_k)
+        plain = mask is None and top_k is None and arm_features is None
+        if plain and (action := self._run.shortcut(Agent._select, context)) is not None:
+            return action
+        request = self._check_request(context, mask, arm_features, top_k)
+        return self._run.infer(Agent._select, self, *request, top_k, accepts=self._accepts(plain, request[0]))
 
     def update(self, context: Any, action: Any, reward: Any, dt: Any = 1.0, *, arm_features: Any = None) -> Tensor:
         """Learn from one round or from many, as `Filter.update` does. A late reward takes `dt=0`."""
+        plain = type(dt) in (int, float) and dt == 1 and arm_features is None
+        if plain and (log_prob := self._run.shortcut(Agent._update, context, action, reward)) is not None:
+            return log_prob
         belief = self.filter
         rounds = belief.check_rounds(self._checked_features(context), action, reward, dt, arm_features)
         if belief.is_one_step(rounds):
-            return self._run.infer(Agent._update, self, *rounds)
+            return self._run.infer(Agent._update, self, *rounds, accepts=self._accepts(plain, rounds.context))
         log_prob = belief.update(*rounds[:4], arm_features=rounds.arm_features)
         actions = rounds.action.reshape(-1, *belief.batch_shape)
         self.plays.scatter_add_(0, actions, torch.ones_like(actions))
@@ -221,6 +229,12 @@ class Agent(Snapshotting):
             scores = noise.repeat(min(at_once, samples - done), lambda each: self.policy.score(*seen, each))
             wins += ranking.even_split(ranking.leaders(scores, mask), torch.float64).sum(0)
         return wins / (samples + 0.5)
+
+    def _accepts(self, plain: bool, features: Tensor) -> Callable[..., bool] | None:
+        """Return the test for the runner's shortcut, which serves one request of an agent with no replicas."""
+        if not (plain and features.ndim == 1 and self._run.enabled and self.encoder is None):
+            return None
+        return partial(self.filter.inputs.accepts, self.filter.likelihood.supports)
 
     def _checked_features(self, context: Any) -> Any:
         if self.encoder is None:

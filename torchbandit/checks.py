@@ -105,20 +105,27 @@ def check_range(name: str, value: Tensor, low: float, high: float, requirement: 
         check_values(name, value, (value >= low) & (value <= high), requirement)
 
 
+def are_finite(values: list[Any]) -> bool:
+    try:
+        return math.hypot(*values) <= LARGEST_INPUT
+    except (TypeError, OverflowError):
+        return False
+
+
 def check_finite(name: str, value: Tensor) -> None:
     # A live service pays for this on every call, and for a few values Python is faster than torch.
-    if value.ndim != 1 or value.numel() > 256 or not math.hypot(*value.tolist()) <= LARGEST_INPUT:
+    if value.ndim != 1 or value.numel() > 256 or not are_finite(value.tolist()):
         check_range(name, value, -LARGEST_INPUT, LARGEST_INPUT, "finite and at most 1e15 in size")
 
 
 @lru_cache(maxsize=64)
-def _is_reward(supports: Callable[[Tensor], Tensor], value: float) -> bool:
+def is_reward(supports: Callable[[Tensor], Tensor], value: float) -> bool:
     return abs(value) <= LARGEST_INPUT and bool(supports(torch.scalar_tensor(value, dtype=torch.float64)))
 
 
 def check_rewards(reward: Tensor, supports: Callable[[Tensor], Tensor], support: str) -> None:
     """Refuse rewards that the likelihood can't produce. NaN means "not observed"."""
-    if reward.ndim == 0 and _is_reward(supports, reward.item()):
+    if reward.ndim == 0 and is_reward(supports, reward.item()):
         return
     if not (valid := supports(reward)).all():
         check_values("reward", reward, valid | reward.isnan(), f"{support}, or NaN if not observed")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -41,6 +42,7 @@ class Runner:
         self.enabled = enabled
         self._bound: dict[Hashable, tuple[Contents, Function]] = {}
         self._replays: dict[Hashable, tuple[Contents, Replay, list[tuple[int, Tensor]]]] = {}
+        self._shortcuts: dict[Function, tuple[Contents, Replay, list[Any], Function]] = {}
         self._lock = threading.RLock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,17 +60,39 @@ class Runner:
         graph, tensors = self._bind(function, module, args)
         return graph(tensors)
 
-    def infer(self, function: Function, module: nn.Module, *args: Any) -> Tensor:
-        """Return the only result of a call that needs no gradient. Threads take turns. `args[0]` is a tensor."""
+    def infer(self, function: Function, module: nn.Module, *args: Any, accepts: Function | None = None) -> Tensor:
+        """Return the only result of a call that needs no gradient. Threads take turns. `args[0]` is a tensor.
+
+        `accepts` opens the `shortcut` to later calls. It says whether plain values can stand for these tensors.
+        """
         with self._lock:
             if not self.enabled:
                 with torch.inference_mode(), full_precision(args[0].device):
                     (result,) = function(module, *args)
                 return result.clone()  # This makes it an ordinary tensor again.
-            _, replay, slots = self._replay(function, module, args)
+            contents, replay, slots = self._replay(function, module, args)
+            if accepts is not None and args[0].is_cpu:
+                self._shortcuts[function] = contents, replay, [slot.numpy() for _, slot in slots], accepts
             for place, slot in slots:
                 given = args[place]
                 slot.copy_(given.detach() if given.requires_grad else given)
+            replay(1)
+            return replay.outputs[0].clone()
+
+    def shortcut(self, function: Function, *given: Any) -> Tensor | None:
+        """Repeat an `infer` on new numbers and vectors, as yet unchecked. Return `None` if it has to go the long way.
+
+        For one small request, each call into torch costs as much as the whole graph does, and this makes few.
+        """
+        if function not in self._shortcuts:
+            return None
+        contents, replay, views, accepts = self._shortcuts[function]
+        values = [x.tolist() if _is_short(x) else x for x in given]
+        if not (accepts(*values) and contents.unchanged()):
+            return None
+        with self._lock:
+            for view, value in zip(views, values, strict=True):
+                view[()] = value
             replay(1)
             return replay.outputs[0].clone()
 
@@ -112,6 +136,10 @@ class Runner:
                 _graphs[shared] = _compile(function, module, contents, args)
             bound = self._bound[key] = contents, _graphs[shared]
         return bound[1], bound[0].tensors + [x.contiguous() for x in args if isinstance(x, Tensor)]
+
+
+def _is_short(x: Any) -> bool:
+    return (x.is_cpu if type(x) is Tensor else isinstance(x, np.ndarray | np.generic)) and x.ndim < 2
 
 
 def _compile(function: Function, module: nn.Module, contents: Contents, args: tuple[Any, ...]) -> Function:

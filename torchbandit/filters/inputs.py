@@ -1,5 +1,6 @@
 """Turn what users pass to a filter into tensors of the right kind, or say what is wrong with it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,15 @@ class Inputs(NamedTuple):
         if self.validate:
             checks.check_finite("context", context)
         return context, leading
+
+    def accepts(self, supports: Callable[[Tensor], Tensor], context: Any, *outcome: Any) -> bool:
+        """Say whether one replica's context, and its action and reward if given, are valid and in plain Python."""
+        if outcome:
+            action, reward = outcome
+            valid = type(action) is int and 0 <= action < self.num_arms and isinstance(reward, int | float)
+            if not (valid and checks.is_reward(supports, reward)):
+                return False
+        return type(context) is list and len(context) == self.dim and checks.are_finite(context)
 
     def arm_features(self, features: Any, leading: tuple[int, ...]) -> Tensor | None:
         """Return `[*leading, *batch, A, k]`. One table `[*batch, A, k]` may serve all rounds or requests."""
