@@ -3,15 +3,18 @@
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch._functorch.config
 from torch import Tensor, fx
 from torch._guards import TracingContext, tracing
+from torch._inductor.codegen.cpp import CppTile2DKernel
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.symbol import SymT, free_symbol_is_type
 
 from torchbandit.compiling.reuse import ReuseValues, is_pointwise
 from torchbandit.compiling.stand_ins import STAND_INS
@@ -19,6 +22,11 @@ from torchbandit.compiling.stand_ins import STAND_INS
 Graph = Callable[[list[Tensor]], Sequence[Tensor]]  # It empties the list that it is given.
 
 _FEWEST_VALUES_TO_SHARE = 100_000  # With fewer, threads spend longer waiting for each other than they save.
+
+
+def _transposes(kernel: Any, index: Any, rule: Any = CppTile2DKernel.need_vec_transpose) -> bool:
+    """Never transpose a tile that is found through a tensor of indices. For that, torch 2.11 writes invalid C++."""
+    return not free_symbol_is_type(index, SymT.TMP) and rule(kernel, index)
 
 
 def build(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Graph:
@@ -41,7 +49,10 @@ def build(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -
         return compiled
 
     # A donated buffer would forbid `retain_graph`. Inductor's own cache still serves a second process.
-    with torch._functorch.config.patch(donated_buffer=False, enable_autograd_cache=False):
+    with (
+        torch._functorch.config.patch(donated_buffer=False, enable_autograd_cache=False),
+        patch.object(CppTile2DKernel, "need_vec_transpose", _transposes),
+    ):
         traced = make_fx(function, STAND_INS, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
         outputs = _outputs(traced)
         if _widest_step(traced) < _FEWEST_VALUES_TO_SHARE:

@@ -1,13 +1,8 @@
 """A pass over Inductor's graph, so that no value is computed twice."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-
-# The extra work of loading a mask, or one value at a time.
-_SLOW_LOADS: dict[Any, int] = {torch.ops.aten.where.self: 1, torch.ops.aten.gather.default: 6}
 
 
 class ReuseValues(CustomGraphPass):
@@ -25,8 +20,9 @@ class ReuseValues(CustomGraphPass):
             inlined = is_view or is_pointwise(node)
             operands = [x for x in node.args if isinstance(x, fx.Node)]
             work[node] = (not is_view) + sum(work[x] for x in operands) if inlined else 0
-            work[node] += _SLOW_LOADS.get(node.target, 0)
-            if node.target is torch.ops.aten.sum.dim_IntList:  # Inductor's own guess at a layout can be far off.
+            work[node] += node.target is torch.ops.aten.where.self  # Loading a mask is slow.
+            # Inductor's guess at a sum's layout can be far off. A gather loads one value at a time.
+            if node.target in (torch.ops.aten.sum.dim_IntList, torch.ops.aten.gather.default):
                 node.meta["inductor_realize_to_strides"] = True
             relaid = node.target is torch.ops.aten.clone.default  # From `contiguous()`, which asks for a layout.
             if not is_view and isinstance(value, Tensor) and (work[node] > 1 or relaid):
