@@ -21,11 +21,6 @@ def uniform_contexts(noise: Noise, shape: tuple[int, ...]) -> Tensor:
     return 1.5 * noise.uniform((shape[-1], *shape[:-1])).movedim(0, -1) - 1
 
 
-def normal_contexts(noise: Noise, shape: tuple[int, ...]) -> Tensor:
-    """Draw from the standard normal distribution."""
-    return noise.normal((shape[-1], *shape[:-1])).movedim(0, -1)
-
-
 class DriftingBandit(Environment):
     """Rewards from `likelihood`, under weights that move by `dynamics`. Each replica has its own weights.
 

@@ -1,0 +1,31 @@
+"""The comparisons run at a tiny size. Nothing here depends on how long they take."""
+
+import re
+
+import pytest
+
+from experiments import default_policy
+from experiments.benchmarks.__main__ import main
+
+
+def test_the_table_of_policies(capsys):
+    default_policy.main(["--problems", "coins", "rare", "--rounds", "3", "--replicas", "2"])
+    assert capsys.readouterr().out.count("±") == 2 * (
+        len(default_policy.POLICIES) + len(default_policy.FIXED_RATES) + 1
+    )
+
+
+def test_the_benchmarks_that_need_no_peer(capsys):
+    main(["surface", "scaling", "--quick"])
+    assert re.search(r"LaplaceFilter( +[\d,.]+){6}\n.*loop, arms .* 1\.0×\n", capsys.readouterr().out, re.DOTALL)
+
+
+def test_the_peers_learn():
+    for library in "bayesianbandits", "vowpalwabbit", "gittins":
+        pytest.importorskip(library)
+    from experiments import peers
+
+    for build in peers.BayesianBandits, peers.VowpalWabbit, peers.VowpalWabbitFeatures, peers.Gittins:
+        peer = build(2)
+        actions = peers.play(peer, [peer.prepare([1.0, 0.5])] * 300, [[0.0, 1.0]] * 300)
+        assert sum(actions[-100:]) > 70, build
