@@ -14,19 +14,24 @@ from torch import Tensor, nn
 import torchbandit as tb
 from experiments.reporting import make_parser, print_table
 from torchbandit.learning.history import Rows
-from torchbandit.training.config import read_yaml
+from torchbandit.training.config import override, read_yaml
 from torchbandit.training.experiment import Experiment
+
+
+def mushroom(*overrides: str) -> dict[str, Any]:
+    settings = read_yaml(Path(__file__).parents[1] / "configs/mushroom.yaml")
+    for assignment in overrides:
+        override(settings, assignment)
+    return {"data": "mushroom.csv.gz", "label": "0", **settings}
+
 
 TABLES: dict[str, dict[str, Any]] = {
     "statlog": {"data": "ekf5000/statlog.csv.gz", "label": "-1"},
     "covertype": {"data": "ekf5000/covertype.csv.gz", "label": "-1"},
     "adult": {"data": "ekf5000/adult.csv.gz", "label": "-1"},
     "mnist": {"data": "mnist_5k.csv.gz", "label": "-1", "shuffle": True},
-    "mushroom": {
-        "data": "mushroom.csv.gz",
-        "label": "0",
-        **read_yaml(Path(__file__).parents[1] / "configs/mushroom.yaml"),
-    },
+    "mushroom": mushroom(),
+    "mushroom-wide": mushroom("agents.default.filter.prior_variance=10000"),  # Not a default: it was tuned here.
     "elec": {"data": "elec.csv.gz", "label": "class"},
     "weather": {"data": "weather.csv.gz", "label": "target"},
 }
