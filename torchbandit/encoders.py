@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -103,7 +104,7 @@ class PerReplica(nn.Module):
         for replica in range(self.batch_shape.numel()):
             with seeded(own := derive_seed(seed, "replica", replica)):
                 copies.append(build(own))
-        self.stacked = copies[0]
+        self.stacked: Any = copies[0]
         for tensors in zip(*([*each.parameters(), *each.buffers()] for each in copies), strict=True):
             tensors[0].data = torch.stack([x.data for x in tensors])
 

@@ -92,6 +92,7 @@ class History(Snapshotting):
     action: Tensor
     reward: Tensor
     time: Tensor
+    arm_features: Tensor
     _fields = ("context", "action", "reward", "time", "arm_features")
 
     def __init__(self, size: int, device: torch.device) -> None:

@@ -173,6 +173,7 @@ class OnlineLearner(Snapshotting):
         with torch.no_grad():
             for index, (name, parameter) in enumerate(trained.items()):
                 first, second = self.get_buffer(f"moments_{index}")
+                assert parameter.grad is not None
                 adamw(
                     [parameter], [parameter.grad], [first], [second], [], [self.steps_taken.to("cpu", torch.float64)],
                     foreach=False, amsgrad=False, maximize=False, beta1=_MOMENTUM, beta2=0.99, eps=1e-8,
