@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -178,3 +179,17 @@ def test_two_processes_shard_pool_average_and_resume():
     own = [f"agent.encoder.{name}" for name, _ in shard.agents["own"].encoder.named_parameters()]
     for key in "env.key", "agent.key", *own:
         assert not torch.equal(*(state[f"players.2.rollout.{key}/"] for state in saved))
+
+
+def test_the_first_releases_checkpoint_still_opens():
+    """It holds 17 rounds of each filter and of the MLP agent. Users hold such files: never remake it."""
+    for folder in "kept", "resumed":
+        Path(folder).mkdir()
+        shutil.copy(Path(__file__).parent / "checkpoints/run-0.1.0.pt", Path(folder, "checkpoint.pt"))
+    run("--resume", "resumed")
+    torch.testing.assert_close(states("resumed"), states("kept"), rtol=0, atol=0, equal_nan=True)
+    first = curves("resumed")
+    run("--resume", "resumed", "--rounds", 25)
+    longer = curves("resumed")
+    assert list(summary("resumed")["agents"]) == [*FILTERS, "mlp"] and longer["round"].max() == 25
+    assert longer[longer["round"] <= 17].reset_index(drop=True).equals(first)
