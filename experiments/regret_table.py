@@ -14,7 +14,7 @@ import torch
 
 import torchbandit as tb
 from experiments import peers
-from experiments.problems import PROBLEMS, ROUNDS
+from experiments.problems import PROBLEMS
 from experiments.reporting import print_table, with_error
 
 TABLES = {"elec": "class", "weather": "target"}
@@ -28,8 +28,8 @@ GRIDS = {
     "Vowpal Wabbit": [
         partial(peers.VowpalWabbitFeatures, options=f"{exploration} {steps}")
         for exploration, steps in product(
-            ("--epsilon 0.02", "--epsilon 0.08", *(f"--squarecb --gamma_scale {scale}" for scale in (10, 100, 1000))),
-            ("-l 0.1", "-l 0.5", "-l 2", *(f"--sgd --power_t 0 -l {rate}" for rate in (0.01, 0.05, 0.2))),
+            ("--epsilon 0.02", "--epsilon 0.08", *(f"--squarecb --gamma_scale {scale}" for scale in (3, 10, 100))),
+            ("-l 0.1", "-l 0.5", "-l 2", "-l 8", *(f"--sgd --power_t 0 -l {rate}" for rate in (0.02, 0.1, 0.4))),
         )
     ],
 }
@@ -70,8 +70,8 @@ def compare(problem, rounds, replicas):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path, help="the folder of elec.csv.gz and weather.csv.gz")
-    parser.add_argument("--rounds", type=int, default=ROUNDS)
-    parser.add_argument("--replicas", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=2000)
+    parser.add_argument("--replicas", type=int, default=6)
     args = parser.parse_args(argv)
     problems = {name: partial(simulated, name) for name in ("drifting", "switching", "static")}
     for name, label in TABLES.items() if args.data else ():

@@ -1,4 +1,4 @@
-"""Compiled calls give what eager ones do. `pytest --compile-all` tries every case of the contract, in about an hour."""
+"""Compiled calls give what eager ones do. `pytest --compile-all` tries every case of the contract, slowly."""
 
 import copy
 import os

@@ -8,9 +8,9 @@ from experiments.benchmarks.clock import floor, once, seconds
 
 
 def _row(work, ours, theirs, least, dtype, **others):
-    first, own = once(ours), seconds(ours)
     with jax.enable_x64(dtype == torch.float64):
         rates = {name: work / seconds(*variants()) for name, variants in {"JAX": theirs, **others}.items()}
+    first, own = once(ours), seconds(ours)
     rates = {"ours": work / own, **rates, "floor": work / least}
     cells = {name: f"{rate / 1e6:.3g}" for name, rate in rates.items()}
     return {**cells, "× JAX": f"{rates['ours'] / rates['JAX']:.1f}", "first call, s": f"{first:.1f}"}

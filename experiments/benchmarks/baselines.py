@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from experiments.benchmarks.workloads import DRIFT, MATRIX
 
 jax.config.update("jax_threefry_partitionable", False)  # It is the faster generator on a CPU.
+jnp.zeros(1).block_until_ready()  # Started after torch has run, JAX is up to 30% slower.
 
 
 def _timed(function, *args):
