@@ -166,3 +166,9 @@ def test_bayes_ucb_has_low_regret_on_the_drifting_logistic_workload():
     agent = tb.Agent(tb.LaplaceFilter(10, 10, **parts), tb.BayesUCB(0.84), seed=0)
     regret = play(agent, tb.envs.DriftingBandit(10, 10, seed=0, **parts), 5000).regret.sum(0)
     assert regret.mean() <= 285
+
+
+def test_an_environment_may_have_no_likelihood():
+    env = tb.envs.TableBandit(torch.ones(4, 1), torch.arange(4) % 2)
+    env.likelihood = None
+    assert tb.simulate(tb.Agent(tb.MomentFilter(2, 1), seed=0), env, 4).regret.shape == (4,)

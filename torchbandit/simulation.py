@@ -195,7 +195,8 @@ def _check_pair(agent: Agent, env: Environment) -> tuple[Round, Tensor]:
     features = belief.inputs.context(agent.features(drawn.context))[0]
     checks.check_shape("the environment's context", features, (*env.batch_shape, belief.dim))
     belief.inputs.arm_features(drawn.arm_features, ())
-    likelihood, drawn_from = belief.likelihood, getattr(env, "likelihood", belief.likelihood)
+    likelihood = belief.likelihood
+    drawn_from = getattr(env, "likelihood", None) or likelihood
     if (categories := drawn_from.num_categories or 2) > (likelihood.num_categories or 2):
         raise ValueError(f"the environment has {categories} categories, more than the agent's likelihood")
     if belief.validate_args:
