@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from torchbandit.compiling import compiler_available
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
@@ -20,6 +22,8 @@ def real_data():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("compiler") and not compiler_available():
+        pytest.skip("needs a C++ compiler")
 
 
 def pytest_addoption(parser):

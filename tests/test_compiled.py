@@ -17,7 +17,6 @@ import torchbandit as tb
 from torchbandit import compiling
 from torchbandit.compiling.stand_ins import log_ndtr
 
-needs_compiler = pytest.mark.skipif(not compiling.compiler_available(), reason="needs a C++ compiler")
 CLOSE = {"rtol": 1e-7, "atol": 1e-8}
 # Between them, these hold every filter and likelihood, and every kind of move.
 SOME_CASES = [
@@ -40,7 +39,7 @@ def players(case, seed=0):
     return tb.Agent(build(case), seed=seed), env
 
 
-@needs_compiler
+@pytest.mark.compiler
 def test_a_compiled_rollout_plays_the_same_game(case):
     (eager, env), (compiled, same_env) = players(case), players(case)
     expected = tb.simulate(eager, env, 20, compile=False)
@@ -48,7 +47,7 @@ def test_a_compiled_rollout_plays_the_same_game(case):
     assert_same_belief(compiled.filter, eager.filter, **CLOSE)
 
 
-@needs_compiler
+@pytest.mark.compiler
 def test_new_rounds_seeds_and_settings_reuse_the_graph():
     tb.simulate(*players(SOME_CASES[0]), 3, compile=True)
     graphs, (agent, env) = len(compiling.runner._graphs), players(SOME_CASES[0], seed=1)
@@ -58,7 +57,7 @@ def test_new_rounds_seeds_and_settings_reuse_the_graph():
     assert len(compiling.runner._graphs) == graphs
 
 
-@needs_compiler
+@pytest.mark.compiler
 def test_a_second_process_finds_the_graph_on_disk():
     tb.simulate(*players(SOME_CASES[0]), 1, compile=True)
     program = (
@@ -70,7 +69,7 @@ def test_a_second_process_finds_the_graph_on_disk():
     assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True).split() == ["1", "0"]
 
 
-@needs_compiler
+@pytest.mark.compiler
 def test_compiled_direct_calls_keep_their_results_and_follow_a_loaded_state():
     eager = tb.Agent(build(("explicit", "normal", "walk")), seed=0)
     compiled, log, start = copy.deepcopy(eager), make_log(eager.filter)[:3], eager.state_dict()
@@ -89,7 +88,7 @@ def test_compiled_direct_calls_keep_their_results_and_follow_a_loaded_state():
     assert (compiled.counts.sum(-1) == 5 * len(expected)).all()
 
 
-@needs_compiler
+@pytest.mark.compiler
 def test_one_request_at_a_time_in_any_form():
     eager = tb.Agent(build(("explicit", "normal", "walk"), batch_shape=()), seed=0)
     compiled, log = copy.deepcopy(eager), make_log(eager.filter)[:3]
@@ -108,7 +107,7 @@ def test_one_request_at_a_time_in_any_form():
     assert_close(*([agent.select([1.0, 2.0]) for _ in range(9)] for agent in (compiled, eager)))
 
 
-@needs_compiler
+@pytest.mark.compiler
 @pytest.mark.parametrize("dim", [2, 48], ids=["steps", "chunks"])
 def test_compiled_gradients(dim):
     def value_and_gradients(compiled):

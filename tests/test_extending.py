@@ -11,7 +11,6 @@ from samples import FILTERS, assert_equal, double, random_log
 from torch.testing import assert_close
 
 import torchbandit as tb
-from torchbandit.compiling import compiler_available
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +44,7 @@ def test_the_policy_gets_probabilities_by_sampling(page):
     assert_close(chances, (page.belief.posterior([1.0]).estimate / 3).softmax(-1), rtol=0, atol=0.003)
 
 
-@pytest.mark.skipif(not compiler_available(), reason="needs a C++ compiler")
+@pytest.mark.compiler
 def test_all_four_run_compiled_from_one_graph(page):
     from torchbandit.compiling import inductor
 

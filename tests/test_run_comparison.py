@@ -125,7 +125,7 @@ def test_a_users_own_trainer_checkpoints_and_resumes(tmp_path):
     assert rest.done == 30 and rest.summary() == whole.summary()
 
 
-@pytest.mark.skipif(not compiling.compiler_available(), reason="needs a C++ compiler")
+@pytest.mark.compiler
 def test_compiled_runs_resume_exactly_and_new_rounds_or_seeds_never_recompile(tmp_path, monkeypatch):
     def play(seed, rounds, **options):
         return tb.compare({"a": agent(seed=seed)}, bandit(seed), rounds, compile=True, **options)
@@ -138,7 +138,7 @@ def test_compiled_runs_resume_exactly_and_new_rounds_or_seeds_never_recompile(tm
     assert whole.compiled == {"a": True} and len(compiling.runner._graphs) == 1
 
 
-@pytest.mark.skipif(not compiling.compiler_available(), reason="needs a C++ compiler")
+@pytest.mark.compiler
 def test_a_class_that_cannot_be_traced_runs_eagerly_unless_compiling_is_demanded(monkeypatch):
     class Branching(tb.Policy):
         def score(self, posterior, counts, round, noise):

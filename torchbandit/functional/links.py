@@ -35,7 +35,8 @@ def probit_mode(m: Tensor, v: Tensor) -> Tensor:
     In logarithms the equation is convex in `log(a - m)`, so Newton's method can't overshoot from above.
     """
     tail = (2 * (0.8 * v / (-m).clamp(min=1)).log().relu()).sqrt()
-    a = torch.where(m + 0.8 * v < 0, (m + 0.8 * v) / (1 + v), torch.minimum(m + 0.8 * v, torch.maximum(m + 1, tail)))
+    reach = m + 0.8 * v  # Right of 0, φ / Φ is below 0.8.
+    a = torch.where(reach < 0, reach / (1 + v), torch.minimum(reach, torch.maximum(m + 1, tail)))
     move = (a - m).clamp(min=1e-20)
     for _ in range(5):
         slope, curvature = (x.clamp(min=1e-30) for x in normal_hazard(a, torch.special.log_ndtr(a)))
