@@ -101,6 +101,13 @@ def test_the_default_policy_has_a_floor_under_its_propensities():
     assert_close(frequencies(agent, ONE, MASK), agent.probabilities(ONE, MASK), rtol=0, atol=3e-4)
 
 
+@pytest.mark.parametrize("built_with", [0.0, 0.1])
+def test_propensities_stay_true_when_epsilon_is_overwritten(built_with):
+    agent = agent_with(tb.ThompsonSampling(epsilon=built_with), [0.0, 9.0], [0.1, 0.1])
+    agent.policy.epsilon.fill_(0.5)
+    assert_close(agent.probabilities(ONE), frequencies(agent, ONE), rtol=0, atol=0.004)
+
+
 def test_an_arm_is_halfway_from_plain_sampling_after_its_warmup():
     agent = agent_with(tb.ThompsonSampling(0.5, floor=1.0, warmup=4), [0.0, 0.4], [1.0, 1e-9])
     assert agent.probabilities(ONE)[0].item() == pytest.approx(stats.norm.sf(0.4), abs=0.001)

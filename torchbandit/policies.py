@@ -34,6 +34,8 @@ class Policy(Configurable):
 class ThompsonSampling(Policy):
     """Thompson sampling: play the arm that is best under one draw from the posterior.
 
+    A `floor`, `warmup` or `epsilon` that is 0 when the policy is built or loaded stays off: replace the policy instead.
+
     Args:
         scale: Multiplies the drawn activation's deviation from its mean. Below 1 explores less.
         optimistic: Never score an arm below its estimate (May et al., 2012).
@@ -73,7 +75,8 @@ class ThompsonSampling(Policy):
         scale, floor = self._for_each_arm(posterior, counts)
         mean, deviation = posterior.centre.movedim(0, -1), (scale * posterior.variance.sqrt()).movedim(0, -1)
         least = posterior.ordinal.upper(floor) if self.optimistic else None
-        return ranking.with_uniform(ranking.gaussian_chances(mean, deviation, mask, least), self.epsilon, mask)
+        chances = ranking.gaussian_chances(mean, deviation, mask, least)
+        return ranking.with_uniform(chances, self.epsilon, mask) if self._explores else chances
 
     def _for_each_arm(self, posterior: Posterior, counts: Tensor) -> tuple[Tensor, Tensor]:
         """Return the scale and the floor, to broadcast against `posterior.centre`."""
