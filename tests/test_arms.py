@@ -104,6 +104,16 @@ def test_one_draw_of_shared_weights_serves_all_arms(kind, likelihood):
     assert_close((draws.mean(0), draws.std(0)), (posterior.mean, posterior.stddev), rtol=0.1, atol=0.1)
 
 
+@pytest.mark.parametrize("kind", [tb.MomentFilter, tb.AdaptiveFilter])
+def test_a_draw_of_wide_shared_weights_has_the_activations_covariance(kind):
+    belief = kind(3, 1, arm_dim=70, likelihood=tb.Normal(), prior_variance=2.0, batch_shape=(2,))
+    belief.update(*random_log(belief, 30), arm_features=normal(30, 2, 3, 70))
+    arms = normal(2, 3, 70, seed=1).cumsum(1)
+    draws = belief.posterior(torch.ones(2, 1), arm_features=arms).sample((20_000,), noise=tb.Noise.seeded(0))
+    expected = arms @ belief.covariance[:, 0] @ arms.mT
+    assert_close(torch.stack([x.T.cov() for x in draws.unbind(1)]), expected, rtol=0.08, atol=0)
+
+
 def test_probabilities_with_shared_weights_allow_for_the_arms_correlation():
     belief = tb.LaplaceFilter(2, 1, arm_dim=2, prior_mean=[0.0, 1.0])
     agent, arms = tb.Agent(belief, tb.ThompsonSampling(), seed=0), double([[5.0, 0.0], [5.0, 0.1]])

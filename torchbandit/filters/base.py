@@ -13,7 +13,7 @@ from torchbandit.compiling import Runner, full_precision
 from torchbandit.decisions import Decisions, Inputs
 from torchbandit.dynamics import Dynamics, Static
 from torchbandit.filters import scanning, smoothing, stepping
-from torchbandit.filters.posterior import Posterior, gaussian_draw, joint_deviation
+from torchbandit.filters.posterior import Posterior, shared_deviation
 from torchbandit.filters.prior import Prior
 from torchbandit.filters.stepping import Observation
 from torchbandit.filters.storage import Belief, State, Storage, overwrite
@@ -154,8 +154,7 @@ class Filter(Storage):
 
     def draw(self, belief: Belief, features: Tensor, noise: Noise) -> Tensor:
         """With `arm_dim`, draw all arms' activations less their means, `[A, (C), ...]`, at `features [..., A, d]`."""
-        requests = features.shape[: features.ndim - 2 - len(self.batch_shape)]
-        return joint_deviation(gaussian_draw(self.moments(belief)[1], requests, noise), features, self.categories)
+        return shared_deviation(self.moments(belief)[1], features, self.categories, noise)
 
     def new_arms(self, belief: Belief, count: int) -> Belief:
         """Return the belief about `count` arms that are to join those of `belief`."""

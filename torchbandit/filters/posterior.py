@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchbandit.functional import particles, quadrature
-from torchbandit.functional.linalg import matvec, pick, square_root
+from torchbandit.functional.linalg import WIDE, matvec, pick, square_root
 from torchbandit.functional.noise import Noise
 from torchbandit.likelihoods import Likelihood
 from torchbandit.settings import Number
@@ -141,6 +141,17 @@ def joint_deviation(weights: Tensor, features: Tensor, categories: int | None) -
     features = features.movedim((-1, -2), (0, 1))
     deviation = (weights[0].unflatten(0, (-1, len(features), 1)) * features).sum(1).movedim(0, 1)
     return deviation if categories else deviation.squeeze(1)
+
+
+def shared_deviation(cov: Tensor, features: Tensor, categories: int | None, noise: Noise) -> Tensor:
+    """Draw the activations `[A, (C), ...]` at `features [..., A, d]` of weights from `N(0, cov [1, D, D, *batch])`."""
+    requests, (arms, dim) = features.shape[: features.ndim + 1 - cov.ndim], features.shape[-2:]
+    if categories or dim < WIDE or 2 * arms * requests.numel() > dim:
+        return joint_deviation(gaussian_draw(cov, requests, noise), features, categories)
+    # The few arms' own covariance is far cheaper to factorise than the weights'. Its rounding grows with `dim`.
+    among = features @ cov[0].movedim((0, 1), (-2, -1)) @ features.mT
+    among = among + (dim * torch.finfo(cov.dtype).eps * among.diagonal(0, -2, -1)).diag_embed()
+    return (square_root(among) * noise.normal(among.shape[:-1]).to(cov.dtype).unsqueeze(-2)).sum(-1).movedim(-1, 0)
 
 
 class GaussianPosterior(Posterior):

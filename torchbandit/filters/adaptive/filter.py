@@ -16,7 +16,7 @@ from torchbandit.filters.adaptive.members import choose_members
 from torchbandit.filters.base import FilterSettings
 from torchbandit.filters.chunked import scan_in_chunks
 from torchbandit.filters.gaussian import GaussianFilter
-from torchbandit.filters.posterior import Posterior, gaussian_draw, joint_deviation
+from torchbandit.filters.posterior import Posterior, shared_deviation
 from torchbandit.filters.stepping import Observation
 from torchbandit.filters.storage import Belief, State
 from torchbandit.functional import intercepts, running
@@ -171,9 +171,8 @@ class AdaptiveFilter(GaussianFilter):
         return intercepts.fold(loc, cov, belief.constant) if self._has_intercept else (loc, cov)
 
     def draw(self, belief: Belief, features: Tensor, noise: Noise) -> Tensor:
-        requests = features.shape[: features.ndim - 2 - len(self.batch_shape)]
-        weights = gaussian_draw(self._mixed(belief)[1], requests, noise)
-        return joint_deviation(weights, pad(features, (int(self._has_intercept), 0), value=1.0), self.categories)
+        features = pad(features, (int(self._has_intercept), 0), value=1.0)
+        return shared_deviation(self._mixed(belief)[1], features, self.categories, noise)
 
     @property
     def _member_axis(self) -> int:
