@@ -1,11 +1,11 @@
-"""Placement, on meta tensors, which refuse to be read or mixed with the CPU's. Then a GPU against the CPU."""
+"""Placement, on meta tensors, which refuse to be read or mixed with the CPU's. test_cuda.py has a real GPU."""
 
 import copy
 from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
-from cases import SOME_CASES, build, make_log, players
+from cases import SOME_CASES, build, make_log
 from samples import random_log
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,7 +23,6 @@ ENVIRONMENTS = {
 }
 POLICIES = [tb.ThompsonSampling(), tb.BayesUCB(), tb.BayesUCB(tail=tb.PowerSchedule(1, 1)), tb.UCB1()]
 POLICIES += [tb.MomentUCB(), tb.EpsilonGreedy(), tb.Uniform()]
-GPU_CASES = [*SOME_CASES, ("moment", "softmax", "walk"), ("particle", "softmax", "unknown")]
 
 
 def devices(*modules):
@@ -45,33 +44,6 @@ def test_policies_encoders_and_delays_read_nothing_back(policy, kind):
     env = ENVIRONMENTS["switching"](device="meta", **BATCH)
     result = tb.simulate(agent, env, 2, compile=False, delay=1, keep_contexts=True)
     assert devices(agent, env) == {x.device.type for x in result if x is not None} == {"meta"}
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("compile", [False, True], ids=["eager", "graph"])
-@pytest.mark.parametrize("case", GPU_CASES, ids="-".join)
-def test_a_gpu_plays_the_cpus_game_without_waiting(case, compile):
-    expected = tb.simulate(*players(case), 20, compile=False)
-    rollout = tb.Rollout(*(each.to("cuda") for each in players(case)), compile=compile)
-    first = rollout(2)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        rest = rollout(18)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert_close(torch.cat([first.action, rest.action]).cpu(), expected.action)
-    assert_close(torch.cat([first.log_prob, rest.log_prob]).cpu(), expected.log_prob, rtol=1e-5, atol=1e-6)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("case", GPU_CASES, ids="-".join)
-def test_a_gpu_gives_the_cpus_gradient(case):
-    def gradient(device):
-        belief = players(case)[0].filter
-        context, *rest = (x.to(device) for x in make_log(belief))
-        return torch.autograd.grad(belief.to(device)(context.requires_grad_(), *rest).sum(), context)[0].cpu()
-
-    assert_close(gradient("cuda"), gradient("cpu"), rtol=1e-4, atol=1e-5)
 
 
 class RoundedProducts(TorchDispatchMode):

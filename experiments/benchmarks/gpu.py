@@ -16,7 +16,7 @@ TEST_SECONDS, LAST_START = 200, 400
 
 def _test():
     try:
-        words = [sys.executable, "-m", "pytest", "-q", "-n", "4", "-m", "cuda", "tests/test_devices.py"]
+        words = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "-m", "cuda", "tests/test_cuda.py"]
         return "no failure" if subprocess.run(words, timeout=TEST_SECONDS).returncode == 0 else "FAILED"
     except subprocess.TimeoutExpired:
         return f"not finished in {TEST_SECONDS} s"
