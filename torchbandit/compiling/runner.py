@@ -112,18 +112,14 @@ class Runner:
     def repeat(self, times: int, function: Function, module: nn.Module, *args: Any) -> None:
         """Make the same call several times, for what it writes into its arguments, which must be contiguous."""
         with self.lock:
-            if (compiled := self._bind(function, module, args, wait=not self._served)) is not None:
-                inputs = compiled.inputs(args)
-                for _ in range(times):
-                    compiled.graph(inputs.copy())
-            elif (taped := self._tape(function, module, args, times)) is not None:
-                tensors = taped.load(args)
-                taped.replay(times)
-                for slot, given in zip(taped.slots, tensors, strict=True):
-                    given.data.copy_(slot)  # Not `given`, since autograd would count it as changed even if it isn't.
-            else:
+            if (bound := self._replay(function, module, args, not self._served, times)) is None:
                 for _ in range(times):
                     function(module, *args)
+                return
+            tensors = bound.load(args)
+            bound.replay(times)
+            for slot, given in zip(bound.slots, tensors, strict=True):
+                given.data.copy_(slot)  # Not `given`, since autograd would count it as changed even if it isn't.
 
     def replayable(self, function: Function, module: nn.Module, calls: int = 0) -> Callable[[int], object]:
         """Return a faster `repeat`, for about this many `calls` of a function of the module alone as it is now."""
