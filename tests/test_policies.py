@@ -139,7 +139,7 @@ def test_each_replica_may_have_its_own_policy_setting():
 def test_probabilities_match_the_frequencies_of_decisions(kind, policy):
     belief = tb.MomentFilter(4, 2, likelihood=tb.Softmax(3)) if kind == "softmax" else FILTERS[kind](4, 2)
     agent, context = tb.Agent(trained(belief, 12), POLICIES[policy], seed=0), normal(2, seed=5)
-    # Every request of a cloud reads all its points, unless the policy only draws one.
+    # Every request reads all the particles, unless the policy only draws one.
     reads_points = kind in ("particle", "softmax") and policy not in ("thompson", "optimistic", "uniform")
     requests = 200_000 if not reads_points else 10_000 if policy in ("epsilon", "ucb1") else 100
     for mask in [MASK] if reads_points else [None, MASK]:

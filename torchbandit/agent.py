@@ -17,7 +17,7 @@ from torchbandit.filters import Filter, Posterior, arms, scanning, stepping
 from torchbandit.functional import ranking
 from torchbandit.functional.linalg import one_hot
 from torchbandit.functional.noise import Noise, derive_seed
-from torchbandit.modules import Snapshotting, exclusive, overrides
+from torchbandit.modules import Snapshotting, evaluation_mode, exclusive, overrides
 from torchbandit.policies import Policy, default_policy
 from torchbandit.settings import check_settings
 
@@ -138,9 +138,8 @@ class Agent(BaseAgent, Snapshotting):
         log = belief.inputs.check(Decisions(context, action, reward, dt=dt, arm_features=arm_features))
         own_update = overrides(belief, Filter, "update")
         if stepping.is_one_step(belief, log) and not own_update:
-            return self._run.infer(
-                Agent.learn, self, *stepping.columns(log), accepts=self._accepts(plain, log.contexts)
-            )
+            accepts = self._accepts(plain, log.contexts)
+            return self._run.infer(Agent.learn, self, *stepping.columns(log), accepts=accepts)
         if own_update or not self._run.enabled:
             log_prob = belief.update(log.contexts, log.actions, log.rewards, log.dt, arm_features=log.arm_features)
         else:  # This runner knows whether the agent is in service.
@@ -178,7 +177,7 @@ class Agent(BaseAgent, Snapshotting):
             columns = [x.split(size) if x is not None else [None] * len(context) for x in parts[0]]
             parts = list(zip(*columns, strict=False))
         with full_precision(context.device):
-            return torch.cat([self.chances(self.believe(x, each), offer, samples) for x, offer, each in parts])
+            return torch.cat([self.chances(self.posterior_at(x, each), offer, samples) for x, offer, each in parts])
 
     @property
     def only_selects(self) -> bool:
@@ -229,14 +228,17 @@ class Agent(BaseAgent, Snapshotting):
 
     def features(self, context: Tensor) -> Tensor:
         """Encode for acting: with no gradient, no dropout and no change to the encoder's statistics."""
-        return self._acting(self.encode, context)
+        with evaluation_mode(self.encoder):
+            return self.encode(context)
 
     def acting_inputs(self, context: Tensor, arm_features: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Return `filter_inputs` for acting, in the filter's dtype."""
-        dtype, (context, arm_features) = self.filter.arms.dtype, self._acting(self.filter_inputs, context, arm_features)
+        with evaluation_mode(self.encoder):
+            context, arm_features = self.filter_inputs(context, arm_features)
+        dtype = self.filter.arms.dtype
         return context.to(dtype), None if arm_features is None else arm_features.to(dtype)
 
-    def believe(self, features: Tensor, arm_features: Tensor | None) -> Posterior:
+    def posterior_at(self, features: Tensor, arm_features: Tensor | None) -> Posterior:
         """Return the posterior, which serves until the next update."""
         if overrides(self.filter, Filter, "posterior"):
             return self.filter.posterior(features, arm_features=arm_features)
@@ -273,22 +275,11 @@ class Agent(BaseAgent, Snapshotting):
         self.round.add_(1)
 
     def _select(self, context: Tensor, mask: Tensor | None, arm_features: Tensor | None, top_k: int | None) -> Any:
-        return (self.decide(self.believe(context, arm_features), mask, top_k),)
+        return (self.decide(self.posterior_at(context, arm_features), mask, top_k),)
 
     @property
     def _encodes(self) -> bool:
         return self.encoder is not None or overrides(self, Agent, "encode", "filter_inputs")
-
-    def _acting(self, encode: Callable[..., Any], *inputs: Tensor | None) -> Any:
-        training = [part for part in self.encoder.modules() if part.training] if self.encoder is not None else []
-        try:
-            for part in training:
-                part.training = False
-            with torch.no_grad():
-                return encode(*inputs)
-        finally:
-            for part in training:
-                part.training = True
 
     def _accepts(self, plain: bool, features: Tensor) -> Callable[..., bool] | None:
         """Return the test for the runner's shortcut, which serves one request of an agent with no replicas."""

@@ -1,6 +1,7 @@
 """What the modules that change as they run have in common: filters, agents, environments and learners."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, TypeVar, cast
 
@@ -21,6 +22,20 @@ def exclusive(method: Method) -> Method:
             return method(self, *args, **kwargs)
 
     return cast(Method, call)
+
+
+@contextmanager
+def evaluation_mode(module: nn.Module | None) -> Iterator[None]:
+    """Turn off gradients and dropout for a block, and then put each part back in its own mode."""
+    training = [] if module is None else [part for part in module.modules() if part.training]
+    try:
+        for part in training:
+            part.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for part in training:
+            part.training = True
 
 
 def overrides(module: object, base: type, *names: str) -> bool:

@@ -113,10 +113,9 @@ class ModuleNetwork(RewardNetwork):
         flat = [x.reshape(*batch_shape, -1) for x in trained.values()] or [torch.empty(*batch_shape, 0)]
         super().__init__([x.shape[1:] for x in trained.values()], torch.cat(flat, -1).float())
         self.copies, self.names, self.input_shape = copies.requires_grad_(False), list(trained), tuple(input_shape)
+        blank = self.start.new_zeros(*batch_shape, 2, math.prod(input_shape))
         try:
-            self.width = self.features(self.start, self.start.new_zeros(*batch_shape, 2, math.prod(input_shape))).size(
-                -1
-            )
+            self.width = self.features(self.start, blank).shape[-1]
         except RuntimeError as error:
             raise ValueError(f"network must take inputs {('N', *input_shape)} under torch.vmap: {error}") from error
 

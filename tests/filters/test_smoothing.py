@@ -81,14 +81,6 @@ def test_the_last_round_is_the_filters_own_belief(likelihood):
     assert_close(found.stddev[-1].flatten(1) ** 2, belief.covariance.diagonal(0, 1, 2))
 
 
-def test_a_stride_takes_its_rows_as_simultaneous():
-    belief = tb.MomentFilter(2, 2, dynamics=tb.RandomWalk(0.1), likelihood=tb.Normal())
-    log = random_log(belief, 25)
-    expected = belief.smooth(*log, dt=10.0 * (torch.arange(25) % 10 == 9)).mean
-    for row, smoothed in smoothing.smoothed_beliefs(belief, tb.Decisions(*log), stride=10):
-        assert_close(smoothed.loc, expected[row])
-
-
 def test_particles_have_no_smoother():
     with pytest.raises(NotImplementedError, match="ParticleFilter has no smoother"):
         (belief := tb.ParticleFilter(2, 2, num_particles=4)).smooth(*random_log(belief, 2))

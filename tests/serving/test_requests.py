@@ -59,7 +59,7 @@ def test_compiled_requests_are_the_eager_ones(monkeypatch):
         return [*choices, live.select(ROW), live.select(ROW, ["hat", "sock"]), *play(live, 12, 16)]
 
     expected = [(arm, pytest.approx(propensity)) for arm, propensity in requests_of(eager)]
-    monkeypatch.setattr(tb.Agent, "believe", None)  # Neither may run it again.
+    monkeypatch.setattr(tb.Agent, "posterior_at", None)  # Neither may run it again.
     for live in whole, inner:
         assert requests_of(live) == expected and live._requests._run.enabled
         assert_close(live.agent.state_dict(), eager.agent.state_dict())

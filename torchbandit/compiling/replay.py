@@ -27,10 +27,8 @@ class Replay:
 
     def __call__(self, times: int) -> Sequence[Tensor]:
         if times and not self.calls:
-            with (
-                torch.inference_mode(False),
-                torch.no_grad(),
-            ):  # What is allocated now is written to later, in any mode.
+            # What is allocated now is written to later, in any mode.
+            with torch.inference_mode(False), torch.no_grad():
                 self.calls = self._capture() if self.tensors[0].is_cuda else self._record()
             times -= 1
         for call in self.calls * times:
@@ -55,9 +53,8 @@ class Replay:
             ):
                 again()
         except RuntimeError as error:
-            warnings.warn(
-                f"running with no CUDA graph, since its capture failed: {error}".splitlines()[0], stacklevel=2
-            )
+            message = f"running with no CUDA graph, since its capture failed: {error}"
+            warnings.warn(message.splitlines()[0], stacklevel=2)
             return [again]
         return [captured.replay]
 
@@ -79,10 +76,10 @@ class Replay:
         if not kernels:
             return [self._run()]
         noting: Any = FunctionType(graph.__code__, namespace | kernels)  # A copy, since other threads share the graph.
+        if isinstance(graph, MethodType):
+            noting = MethodType(noting, graph.__self__)
         with operators:
-            self.outputs = (MethodType(noting, graph.__self__) if isinstance(graph, MethodType) else noting)(
-                self.tensors.copy()
-            )
+            self.outputs = noting(self.tensors.copy())
         return calls
 
 

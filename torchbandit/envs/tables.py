@@ -48,9 +48,8 @@ class TableBandit(Environment):
     def draw(self, noise: Noise) -> Round:
         row = self.round.view(1)
         context = self.contexts.index_select(0, row)[0]
-        right = (
-            one_hot(self.labels.index_select(0, row)[0], self.num_arms).to(noise.dtype).expand(*self.batch_shape, -1)
-        )
+        label = self.labels.index_select(0, row)[0]
+        right = one_hot(label, self.num_arms).to(noise.dtype).expand(*self.batch_shape, -1)
         return Round(context.expand(*self.batch_shape, *context.shape), right, right)
 
 

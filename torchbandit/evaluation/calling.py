@@ -35,9 +35,8 @@ def checked(agent: BaseAgent, log: Decisions) -> Decisions:
 
 def on_offer(agent: BaseAgent, rows: Decisions) -> Tensor:
     """Return `[R, A]`."""
-    offer = (
-        rows.actions.new_ones(len(rows.actions), agent.num_arms, dtype=torch.bool) if rows.masks is None else rows.masks
-    )
+    if (offer := rows.masks) is None:
+        offer = rows.actions.new_ones(len(rows.actions), agent.num_arms, dtype=torch.bool)
     return offer & agent.available if isinstance(agent, Agent) else offer
 
 
@@ -52,7 +51,7 @@ def _each(rows: Decisions) -> Iterator[tuple[Decisions, dict[str, Any]]]:
 
 def posterior(agent: Agent, rows: Decisions) -> Posterior:
     with full_precision(rows.actions.device):
-        return agent.believe(*agent.acting_inputs(rows.contexts, rows.arm_features))
+        return agent.posterior_at(*agent.acting_inputs(rows.contexts, rows.arm_features))
 
 
 def select(agent: BaseAgent, rows: Decisions) -> Tensor:

@@ -40,9 +40,8 @@ def _plan(action: Tensor, num_arms: int, rows: int, few_widths: bool, trim: bool
     widths = (num_arms - torch.searchsorted(most.flip(0), firsts, right=True)).clamp(min=1)
     if few_widths:  # Each width is compiled, and a few idle lanes cost nothing.
         widths = (8 ** widths.clamp(min=16 // replicas).log2().div(3).ceil().long()).clamp(max=num_arms)
-    rank = (torch.arange(int(widths.sum()), device="cpu") - (widths.cumsum(0) - widths).repeat_interleave(widths)).to(
-        device
-    )
+    earlier = (widths.cumsum(0) - widths).repeat_interleave(widths)
+    rank = (torch.arange(len(earlier), device="cpu") - earlier).to(device)
     place = spread_over(firsts.repeat_interleave(widths).to(device), 2) + torch.arange(-1, size, device=device)
     count, start = counts[rank].unsqueeze(-1), starts.gather(0, arms)[rank].unsqueeze(-1)
     held = torch.minimum(place, count - 1)

@@ -114,9 +114,8 @@ class GaussianFilter(Filter):
     def scan_log(self, state: State, log: Decisions, run: Runner) -> tuple[Tensor, Belief] | None:
         small = run.enabled and self.weight_sets * self.size**2 <= _MOST_VALUES_TO_STEP
         # Chunks take their gains from the likelihood, so other gains need a `scan_drifting` to match.
-        matched = overrides(self, GaussianFilter, "scan_drifting") or not overrides(
-            self, GaussianFilter, "gains", "design"
-        )
+        own_gains = overrides(self, GaussianFilter, "gains", "design")
+        matched = not own_gains or overrides(self, GaussianFilter, "scan_drifting")
         if small or not (self.is_additive and matched) or len(log.rewards) < _FEWEST_ROUNDS_TO_CHUNK:
             return None
         return self.scan_drifting(state, log, run)

@@ -83,9 +83,9 @@ def _fastest(run: Runner, filter: "Filter", state: State, log: Decisions) -> tup
     if (found := filter.scan_log(state, timed := log.with_dt(), run)) is not None:
         return found[0], State(found[1], state.clock + timed.dt.sum(0), state.seen | ~log.rewards.isnan().all(0))
     run = Runner() if stepping.crosses_gaps_in_steps(filter, log.dt) else run
-    return (
-        scan_in_steps(filter, run, state, log) if run.enabled or torch.is_grad_enabled() else _loop(filter, state, log)
-    )
+    if run.enabled or torch.is_grad_enabled():
+        return scan_in_steps(filter, run, state, log)
+    return _loop(filter, state, log)
 
 
 class _FastOnce(torch.autograd.Function):

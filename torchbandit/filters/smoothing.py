@@ -42,14 +42,13 @@ def smooth(filter: "Filter", log: Decisions) -> Smoothed:
 
 
 @torch.no_grad()
-def smoothed_beliefs(filter: "Filter", log: Decisions, stride: int = 1) -> Iterator[tuple[int, Belief]]:
-    """Yield `(row, belief)` for every `stride`th row of a checked log, from the last to the first.
+def smoothed_beliefs(filter: "Filter", log: Decisions) -> Iterator[tuple[int, Belief]]:
+    """Yield `(row, belief)` for each row of a checked log, from the last to the first.
 
-    The `stride` rows from `row` on are taken to be simultaneous, with all their time passing after them. That makes a
-    long log cheap to draw. The cost is linear in the rows, and the memory grows at most as their square root.
+    The cost is linear in the rows, and the memory grows at most as their square root.
     """
-    log, rows = stepping.own_features(filter, log).with_dt(), range(0, len(log.rewards), stride)
-    state, forward = filter.prior_state().copy(), partial(_forward, filter, log, stride, Runner())
+    log, rows = stepping.own_features(filter, log).with_dt(), range(len(log.rewards))
+    state, forward = filter.prior_state().copy(), partial(_forward, filter, log, Runner())
     length = max(math.isqrt(len(rows)), _BYTES_HELD // (2 * sum(x.nbytes for x in state.tensors())), 1)
     stretches, starts, later = [rows[first : first + length] for first in range(0, len(rows), length)], [state], None
     for stretch in stretches[:-1]:
@@ -67,13 +66,12 @@ def smoothed_beliefs(filter: "Filter", log: Decisions, stride: int = 1) -> Itera
             yield row, later
 
 
-def _forward(filter: "Filter", log: Decisions, stride: int, run: Runner, state: State, row: int) -> tuple[State, State]:
-    """Return the state after these rows' rewards, and after their time."""
-    part = log.take(slice(row, row + stride))
-    at_once = part._replace(dt=torch.zeros_like(part.dt))
-    filtered = scanning.scan(filter, state.copy(), at_once.take(0) if stride == 1 else at_once, run)[1]
+def _forward(filter: "Filter", log: Decisions, run: Runner, state: State, row: int) -> tuple[State, State]:
+    """Return the state after this row's reward, and after its time."""
+    one = log.take(row)
+    filtered = scanning.scan(filter, state.copy(), one._replace(dt=torch.zeros_like(one.dt)), run)[1]
     with full_precision(filter.arms.device):
-        return filtered, stepping.predict(filter, filtered.copy(), part.dt.sum(0))
+        return filtered, stepping.predict(filter, filtered.copy(), one.dt)
 
 
 def rauch_tung_striebel(filter: "Filter", filtered: State, predicted: State, later: Belief | None) -> Belief:

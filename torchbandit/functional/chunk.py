@@ -84,9 +84,9 @@ class InPlace:
 
     def _spread(self, rows: Tensor) -> Tensor:
         rows = rows.flatten(0, -3)
-        return (
-            rows if self.gathered else rows.new_zeros(len(self.cov), *rows.shape[1:]).index_copy_(0, self.lanes, rows)
-        )
+        if self.gathered:
+            return rows
+        return rows.new_zeros(len(self.cov), *rows.shape[1:]).index_copy_(0, self.lanes, rows)
 
 
 def variances(columns: Tensor) -> Tensor:

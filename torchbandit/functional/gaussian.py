@@ -76,10 +76,8 @@ def _wide_variances(cov: Tensor, context: Tensor) -> Tensor:
     if count * _SPARSE > dim:
         context, arms = context.contiguous(), max(1, _VALUES_AT_ONCE // (lanes * dim * requests))
         return torch.cat([torch.linalg.vecdot(some @ context, context, dim=-2) for some in cov.split(arms)])
-    # In order, so that only the upper triangle is read
-    first, second = (
-        used.byte().topk(count, 0).indices.sort(0).values[torch.triu_indices(count, count, device=cov.device)]
-    )
+    ordered = used.byte().topk(count, 0).indices.sort(0).values  # In order, so only the upper triangle is read.
+    first, second = ordered[torch.triu_indices(count, count, device=cov.device)]
     x, y = (context.gather(-2, each.expand(*context.shape[:-2], -1, -1)) for each in (first, second))
     weights, places = x * y * (1 + (first != second)), (first * dim + second).flatten()
 

@@ -13,9 +13,9 @@ LIMIT = 1e15  # Particles are held within this, so that their squares are finite
 
 def transform(matrix: Tensor, particles: Tensor) -> Tensor:
     """Multiply `[..., E, D]` by `[..., D, N]`."""
-    return (
-        (matrix.unsqueeze(-1) * particles.unsqueeze(-3)).sum(-2) if particles.shape[-2] <= SMALL else matrix @ particles
-    )
+    if particles.shape[-2] > SMALL:
+        return matrix @ particles
+    return (matrix.unsqueeze(-1) * particles.unsqueeze(-3)).sum(-2)
 
 
 def move(particles: Tensor, matrix: Tensor, loc: Tensor, cov: Tensor, *, noise: Noise) -> Tensor:
@@ -27,10 +27,8 @@ def move(particles: Tensor, matrix: Tensor, loc: Tensor, cov: Tensor, *, noise: 
     halves = 2 - particles.shape[-1] % 2
     jitter = transform(square_root(cov), noise.normal((*particles.shape[:-1], particles.shape[-1] // halves)))
     signs = 1 - 2 * torch.arange(halves, dtype=particles.dtype, device=particles.device).unsqueeze(-1)
-    moved = (transform(matrix, particles) + loc.unsqueeze(-1)).unflatten(-1, (halves, -1)) + signs * jitter.unsqueeze(
-        -2
-    )
-    return keep_finite(moved).flatten(-2)
+    means = (transform(matrix, particles) + loc.unsqueeze(-1)).unflatten(-1, (halves, -1))
+    return keep_finite(means + signs * jitter.unsqueeze(-2)).flatten(-2)
 
 
 def keep_finite(particles: Tensor) -> Tensor:

@@ -139,9 +139,8 @@ class Reservoir(History):
         log, time = history.rows(first, end, history.time[0])[0], history.time[history.slots(first, end)]
         fields, count = self.make_room(log, time), int(self.count)
         numbers = torch.arange(count, count + len(time), device=time.device)
-        drawn = (
-            numbers.double() * 0.6180339887498949
-        ).frac()  # Evenly spread, and the same however the rounds are cut.
+        # Multiples of the golden ratio are evenly spread, and the same however the rounds are cut.
+        drawn = (numbers.double() * 0.6180339887498949).frac()
         slots = torch.where(numbers < self.size, numbers, (drawn * (numbers + 1)).long()).clamp(max=self.size)
         latest = slots.new_full((self.size + 1,), -1).scatter_reduce(0, slots, numbers - count, "amax")[:-1]
         for name, x in fields.items():

@@ -178,10 +178,8 @@ class KernelTrainer(EncoderTrainer):
     def _choose_share(self, inputs: Tensor, rounds: Window, first_new: int) -> None:
         """Give the network the share that best predicts the rounds that it has not been trained on."""
         kernel, rounds = self.kernel, rounds.take(spaced(len(inputs), _MOST_CANDIDATES))
-        shares, size = (
-            kernel.share.new_tensor(_SHARES),
-            self.window * (3 if windows.is_kalman(self.agent.filter) else 1),
-        )
+        shares = kernel.share.new_tensor(_SHARES)
+        size = self.window * (3 if windows.is_kalman(self.agent.filter) else 1)
         order = (rounds.actions + torch.rand_like(rounds.times)).argsort(0)  # An arm's rounds stay together.
         self.gains /= 2
         self.gain_variances /= 4

@@ -44,9 +44,9 @@ class Optimising(nn.Module):
         super().__init__()
         self.optimizer = optimizer if isinstance(optimizer, Optimizer) else optimizer(trainer.groups())
         checks.check_instance("optimizer", self.optimizer, Optimizer)
-        self.scheduler = (
-            scheduler if scheduler is None or isinstance(scheduler, LRScheduler) else scheduler(self.optimizer)
-        )
+        if not (scheduler is None or isinstance(scheduler, LRScheduler)):
+            scheduler = scheduler(self.optimizer)
+        self.scheduler = scheduler
         if self.scheduler is not None and getattr(self.scheduler, "optimizer", None) is not self.optimizer:
             raise ValueError("scheduler must be a learning-rate scheduler of this optimizer")
         held = [x for group in self.optimizer.param_groups for x in group["params"]]

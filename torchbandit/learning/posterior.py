@@ -107,9 +107,8 @@ def infer_settings(
             return _nuts(model, start, samples, steps)
         # A full covariance across independent replicas would be all noise.
         apart = filter.batch_shape.numel() > 1 and any(x.shape == filter.batch_shape for x in values.values())
-        guide = (autoguide.AutoNormal if apart else autoguide.AutoMultivariateNormal)(
-            model, init_loc_fn=start, init_scale=0.3
-        )
+        family = autoguide.AutoNormal if apart else autoguide.AutoMultivariateNormal
+        guide = family(model, init_loc_fn=start, init_scale=0.3)
         optimiser = ClippedAdam({"lr": 0.2, "lrd": 0.025 ** (1 / steps), "betas": (0.8, 0.95), "clip_norm": torch.inf})
         inference = SVI(model, guide, optimiser, Trace_ELBO())
         for _ in range(steps):

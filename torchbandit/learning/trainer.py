@@ -16,6 +16,7 @@ from torchbandit.encoders import PerReplica
 from torchbandit.filters import stepping
 from torchbandit.filters.storage import State
 from torchbandit.learning.history import by_replica, parts, pick_rows
+from torchbandit.modules import evaluation_mode
 
 _ROWS_AT_ONCE = 1 << 14
 
@@ -35,14 +36,8 @@ class Plan(NamedTuple):
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Turn off gradients, dropout and autocast for a block."""
-    training = [part for part in module.modules() if part.training]
-    try:
-        module.eval()
-        with torch.no_grad(), full_precision(next(module.buffers()).device):
-            yield
-    finally:
-        for part in training:
-            part.training = True
+    with evaluation_mode(module), full_precision(next(module.buffers()).device):
+        yield
 
 
 class EncoderTrainer(nn.Module):

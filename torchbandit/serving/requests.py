@@ -140,7 +140,7 @@ class Requests:
 
 def _choose(agent: Agent, context: Tensor, mask: Tensor, dt: Tensor, timed: bool) -> tuple[Tensor]:
     """Return the arm and its propensity, in one float64 tensor."""
-    posterior = agent.believe(_features_at(agent, context, dt if timed else None), None)
+    posterior = agent.posterior_at(_features_at(agent, context, dt if timed else None), None)
     chances = agent.chances(posterior, mask, _SAMPLES)
     action = agent.decide(posterior, mask).unsqueeze(0)
     return (torch.cat([action.double(), chances.gather(0, action).double()]),)

@@ -70,9 +70,8 @@ class Blocks(nn.Module):
         given["offer"].copy_(agent.available if drawn.mask is None else drawn.mask & agent.available)
         context = filter.design(given["features"]).movedim((0, 1), (-1, -2)).contiguous()
         clocks = clock + spread_over(torch.arange(count, device=clock.device), cov.ndim - 3)
-        added = cov.new_zeros(count, *cov.shape[1:-2], dtype=torch.float64) + filter.drift(
-            torch.ones_like(clocks), clocks
-        )
+        added = cov.new_zeros(count, *cov.shape[1:-2], dtype=torch.float64)
+        added = added + filter.drift(torch.ones_like(clocks), clocks)
         drift = (added.cumsum(0) - added).movedim(0, -1).to(cov.dtype)
 
         gains = block.open_block(player.activations, loc, cov, context, drift)
@@ -88,9 +87,8 @@ class _Player(nn.Module):
     def __init__(self, agent: Agent, size: int) -> None:
         super().__init__()
         belief, self.agent = agent.filter, agent
-        for name, values in (
-            block.allocate(belief.live_state.belief.loc, belief.live_state.belief.cov, size)._asdict().items()
-        ):
+        held = belief.live_state.belief
+        for name, values in block.allocate(held.loc, held.cov, size)._asdict().items():
             self.register_buffer(name, values, persistent=False)
         by_arm, features = (belief.zeros(count).movedim(0, -1) for count in (belief.num_arms, belief.dim))
         self.given = Records(size, {"features": features, "rewards": by_arm, "offer": by_arm.bool()})

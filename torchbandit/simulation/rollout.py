@@ -133,7 +133,7 @@ class Rollout(nn.Module):
     def _step_agent(self, agent: Agent, drawn: Round) -> tuple[Tensor, ...]:
         """Return the action, the reward, and the agent's estimate, spread and log probability."""
         features, arm_features = agent.acting_inputs(drawn.context, drawn.arm_features)
-        action = learned = agent.decide(posterior := agent.believe(features, arm_features), drawn.mask)
+        action = learned = agent.decide(posterior := agent.posterior_at(features, arm_features), drawn.mask)
         reward = arrived = _at(drawn.rewards, action).to(features.dtype)
         summary = posterior.summary(action)
         if self.in_transit is not None:
@@ -149,11 +149,10 @@ class Rollout(nn.Module):
         with torch.enable_grad():
             action = learned = agent.checked_select(context, drawn.mask, arm_options(arm_features))
         reward = arrived = _at(drawn.rewards, action)
-        summary = unknown, _ = torch.full_like(reward, torch.nan, dtype=self.records.get_buffer("reward").dtype).expand(
-            2, *reward.shape
-        )
+        unknown = torch.full_like(reward, torch.nan, dtype=self.records.get_buffer("reward").dtype)
+        summary = unknown.expand(2, *reward.shape)
         if isinstance(agent, Agent):
-            summary = torch.stack(agent.believe(*agent.acting_inputs(context, arm_features)).summary(action))
+            summary = torch.stack(agent.posterior_at(*agent.acting_inputs(context, arm_features)).summary(action))
         if self.in_transit is not None:
             context, learned, arrived, arm_features = self.in_transit.exchange(self.env.round, drawn, action, reward)
             if arrived.isnan().all():
