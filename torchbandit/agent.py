@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from torchbandit import checks
 from torchbandit.base_agent import BaseAgent, arm_options
+from torchbandit.checks import TensorLike
 from torchbandit.compiling import Runner, full_precision
 from torchbandit.decisions import Decisions, Inputs
 from torchbandit.filters import Filter, Posterior, arms, scanning, stepping
@@ -115,7 +116,14 @@ class Agent(BaseAgent, Snapshotting):
         return self.encode(context), arm_features
 
     @exclusive
-    def select(self, context: Any, mask: Any = None, *, top_k: int | None = None, arm_features: Any = None) -> Tensor:  # type: ignore[override]
+    def select(  # type: ignore[override]
+        self,
+        context: TensorLike,
+        mask: TensorLike | None = None,
+        *,
+        top_k: int | None = None,
+        arm_features: TensorLike | None = None,
+    ) -> Tensor:
         """Choose an arm `[...]` for a context, or for each of several requests.
 
         `mask [..., A]` or `[A]` is `True` for the arms on offer. With `top_k`, return that many different arms
@@ -129,9 +137,17 @@ class Agent(BaseAgent, Snapshotting):
         return run.infer(Agent._select, self, *request, top_k, accepts=self._accepts(plain, request[0]))
 
     @exclusive
-    def update(self, context: Any, action: Any, reward: Any, dt: Any = 1.0, *, arm_features: Any = None) -> Tensor:  # type: ignore[override]
+    def update(  # type: ignore[override]
+        self,
+        context: TensorLike,
+        action: TensorLike,
+        reward: TensorLike,
+        dt: TensorLike = 1.0,
+        *,
+        arm_features: TensorLike | None = None,
+    ) -> Tensor:
         """Learn from one round or from many, as `Filter.update` does. A late reward takes `dt=0`."""
-        plain = type(dt) in (int, float) and dt == 1 and arm_features is None
+        plain = isinstance(dt, int | float) and dt == 1 and arm_features is None
         if plain and (log_prob := self._run.shortcut(Agent.learn, context, action, reward)) is not None:
             return log_prob
         belief, (context, arm_features) = self.filter, self._encoded(context, arm_features)
@@ -149,13 +165,18 @@ class Agent(BaseAgent, Snapshotting):
         self.round.add_(len(actions))
         return log_prob
 
-    def advance(self, dt: Any = 1.0) -> None:
+    def advance(self, dt: TensorLike = 1.0) -> None:
         self.filter.advance(dt)
 
     @exclusive
     @torch.no_grad()
     def probabilities(  # type: ignore[override]
-        self, context: Any, mask: Any = None, *, arm_features: Any = None, samples: int = 1 << 18
+        self,
+        context: TensorLike,
+        mask: TensorLike | None = None,
+        *,
+        arm_features: TensorLike | None = None,
+        samples: int = 1 << 18,
     ) -> Tensor:
         """Return the chance `[..., A]`, in float64, that `select` would now choose each arm. Nothing changes.
 
@@ -193,7 +214,7 @@ class Agent(BaseAgent, Snapshotting):
         return torch.arange(self.num_arms - count, self.num_arms, device=self.plays.device)
 
     @exclusive
-    def remove_arms(self, arms: Any) -> None:
+    def remove_arms(self, arms: TensorLike) -> None:
         """Never choose `arms` again. Every arm keeps its number, and late rewards for removed arms are accepted."""
         arms = checks.as_tensor("arms", arms, self.plays.device).reshape(-1)
         if arms.is_floating_point() or arms.dtype == torch.bool:
@@ -286,7 +307,7 @@ class Agent(BaseAgent, Snapshotting):
         simple = plain and features.ndim == 1 and not self._encodes
         return self.filter.inputs.accepts if simple else None
 
-    def _encoded(self, context: Any, arm_features: Any) -> tuple[Any, Any]:
+    def _encoded(self, context: TensorLike, arm_features: TensorLike | None) -> tuple[Any, Any]:
         if not self._encodes:
             return context, arm_features
         context, leading = self.inputs.context(context)
@@ -295,7 +316,7 @@ class Agent(BaseAgent, Snapshotting):
         return features, arm_features
 
     def _check_request(
-        self, context: Any, mask: Any, arm_features: Any, top_k: int | None
+        self, context: TensorLike, mask: TensorLike | None, arm_features: TensorLike | None, top_k: int | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         inputs, (context, arm_features) = self.filter.inputs, self._encoded(context, arm_features)
         if inputs.num_arms != self.available.shape[0]:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from torchbandit import checks
+from torchbandit.checks import TensorLike
 from torchbandit.decisions import Inputs
 from torchbandit.recording import Recorded
 
 
-def arm_options(arm_features: Any) -> dict[str, Any]:
+def arm_options(arm_features: TensorLike | None) -> dict[str, Any]:
     """Return the `options` of a call. An agent for a problem with no arm features need not take that keyword."""
     return {} if arm_features is None else {"arm_features": arm_features}
 
@@ -37,7 +38,9 @@ class BaseAgent(Recorded):
         """Return the chosen arms `[*batch]`, among those that `mask` marks `True`."""
         raise NotImplementedError(f"{type(self).__name__} must define select(context, mask=None, **options)")
 
-    def update(self, context: Tensor, action: Tensor, reward: Tensor, dt: Any = 1.0, **options: Any) -> Tensor | None:
+    def update(
+        self, context: Tensor, action: Tensor, reward: Tensor, dt: TensorLike = 1.0, **options: Any
+    ) -> Tensor | None:
         """Learn from a reward, and then let `dt` pass. It may return the reward's log probability beforehand."""
         raise NotImplementedError(f"{type(self).__name__} must define update(context, action, reward, dt, **options)")
 
@@ -45,7 +48,7 @@ class BaseAgent(Recorded):
         """Return the chance `[*batch, A]` that `select` would now choose each arm. Only `evaluate` needs it."""
         raise NotImplementedError(f"{type(self).__name__} must define probabilities(context, mask) to be evaluated")
 
-    def advance(self, dt: Any = 1.0) -> None:
+    def advance(self, dt: TensorLike = 1.0) -> None:
         """Let `dt` pass with no data."""
 
     @property

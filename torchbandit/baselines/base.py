@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from torchbandit import checks
 from torchbandit.base_agent import BaseAgent
 from torchbandit.baselines.replay import Rows
+from torchbandit.checks import TensorLike
 from torchbandit.compiling import full_precision
 from torchbandit.decisions import Decisions, Inputs
 from torchbandit.functional import ranking
@@ -119,7 +120,9 @@ class Baseline(BaseAgent, Configurable, Snapshotting):
         return Inputs(self.num_arms, self.batch_shape, self.context_shape, like.device, like.dtype, True, self.arm_dim)
 
     @torch.no_grad()
-    def select(self, context: Any, mask: Any = None, *, arm_features: Any = None) -> Tensor:  # type: ignore[override]
+    def select(  # type: ignore[override]
+        self, context: TensorLike, mask: TensorLike | None = None, *, arm_features: TensorLike | None = None
+    ) -> Tensor:
         """Choose an arm `[...]` for a context, or for each of several requests, among those that `mask` marks."""
         inputs, mask, many = self._check_requests(context, mask, arm_features)
         noise = Noise(self.key, self.like.dtype)
@@ -129,7 +132,9 @@ class Baseline(BaseAgent, Configurable, Snapshotting):
         return action.movedim(-1, 0) if many else action.squeeze(-1)
 
     @torch.no_grad()
-    def probabilities(self, context: Any, mask: Any = None, *, arm_features: Any = None) -> Tensor:  # type: ignore[override]
+    def probabilities(  # type: ignore[override]
+        self, context: TensorLike, mask: TensorLike | None = None, *, arm_features: TensorLike | None = None
+    ) -> Tensor:
         """Return the chance `[..., A]`, in float64, that `select` would now choose each arm. Nothing changes."""
         inputs, mask, many = self._check_requests(context, mask, arm_features)
         with full_precision(self.key.device):
@@ -137,7 +142,15 @@ class Baseline(BaseAgent, Configurable, Snapshotting):
         return chances.movedim(-2, 0) if many else chances.squeeze(-2)
 
     @torch.no_grad()
-    def update(self, context: Any, action: Any, reward: Any, dt: Any = 1.0, *, arm_features: Any = None) -> None:  # type: ignore[override]
+    def update(  # type: ignore[override]
+        self,
+        context: TensorLike,
+        action: TensorLike,
+        reward: TensorLike,
+        dt: TensorLike = 1.0,
+        *,
+        arm_features: TensorLike | None = None,
+    ) -> None:
         """Learn from one round or from many, and let `dt` pass after each. A NaN reward means "not observed"."""
         log = self.inputs.check(Decisions(context, action, reward, dt=dt, arm_features=arm_features))
         many = log.rewards.ndim > len(self.batch_shape)
@@ -150,7 +163,7 @@ class Baseline(BaseAgent, Configurable, Snapshotting):
                 self._pass(one.dt)
 
     @torch.no_grad()
-    def advance(self, dt: Any = 1.0) -> None:
+    def advance(self, dt: TensorLike = 1.0) -> None:
         with full_precision(self.key.device):
             self._pass(self.inputs.dt(dt, self.batch_shape))
 
@@ -158,7 +171,9 @@ class Baseline(BaseAgent, Configurable, Snapshotting):
         if ((factor := self.discount**dt) < 1).any():
             self.fade(factor.expand(self.batch_shape))
 
-    def _check_requests(self, context: Any, mask: Any, arm_features: Any) -> tuple[Tensor, Tensor, bool]:
+    def _check_requests(
+        self, context: TensorLike, mask: TensorLike | None, arm_features: TensorLike | None
+    ) -> tuple[Tensor, Tensor, bool]:
         """Return inputs `[*batch, rows, ...]`, a mask `[*batch, N, A]`, and whether an axis of requests was given."""
         context, leading = self.inputs.context(context)
         arm_features, mask = self.inputs.arm_features(arm_features, leading), self.inputs.mask(mask, leading)

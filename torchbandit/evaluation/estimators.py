@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from torchbandit import checks
+from torchbandit.checks import TensorLike
 from torchbandit.evaluation.intervals import Curve, Estimate, excess_weight, running_mean, uncovered_share
 
 Range = tuple[float, float]
 
 
-def effective_sample_size(weight: Any) -> float:
+def effective_sample_size(weight: TensorLike) -> float:
     """Return Kish's `(Σw)² / Σw²`: how many rows of the policy's own would be as informative."""
     weight = torch.as_tensor(weight, dtype=torch.float64)
     if not weight.any():
@@ -26,13 +27,15 @@ def effective_sample_size(weight: Any) -> float:
     return float(weight.sum().square() / weight.square().sum())
 
 
-def ips(weight: Any, reward: Any, *, reward_range: Range | None = None, level: float = 0.95) -> Estimate:
+def ips(weight: TensorLike, reward: TensorLike, *, reward_range: Range | None = None, level: float = 0.95) -> Estimate:
     """Inverse propensity scoring: the mean of `weight · reward`. It is unbiased."""
     nothing = torch.zeros_like(torch.as_tensor(reward))
     return doubly_robust(weight, reward, nothing, nothing, reward_range=reward_range, level=level)
 
 
-def snips(weight: Any, reward: Any, *, reward_range: Range | None = None, level: float = 0.95) -> Estimate:
+def snips(
+    weight: TensorLike, reward: TensorLike, *, reward_range: Range | None = None, level: float = 0.95
+) -> Estimate:
     """Self-normalised IPS: `Σ weight · reward / Σ weight`. It trades a bias of order `1 / N` for variance."""
     reward, weight = observed_rows(reward, weight=weight)
     bounds = reward_bounds(reward, reward_range)
@@ -41,7 +44,13 @@ def snips(weight: Any, reward: Any, *, reward_range: Range | None = None, level:
 
 
 def doubly_robust(
-    weight: Any, reward: Any, expected: Any, predicted: Any, *, reward_range: Range | None = None, level: float = 0.95
+    weight: TensorLike,
+    reward: TensorLike,
+    expected: TensorLike,
+    predicted: TensorLike,
+    *,
+    reward_range: Range | None = None,
+    level: float = 0.95,
 ) -> Estimate:
     """The mean of `expected + weight · (reward - predicted)` (Dudík, Langford and Li, 2011).
 
@@ -91,7 +100,7 @@ def reward_bounds(reward: Tensor, reward_range: Range | None) -> Range:
     return (0.0, 1.0) if ((seen == 0) | (seen == 1)).all() else (float(seen.min()), float(seen.max()))
 
 
-def observed_rows(reward: Any, **columns: Any) -> list[Tensor]:
+def observed_rows(reward: TensorLike, **columns: Any) -> list[Tensor]:
     """Check `reward` and `columns`, and return them in float64, without the rows that have no reward."""
     reward = torch.as_tensor(reward, dtype=torch.float64)
     checks.check_shape("reward", reward, (reward.numel(),))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchbandit import checks
+from torchbandit.checks import TensorLike
 from torchbandit.compiling import Runner, full_precision
 from torchbandit.decisions import Decisions, Inputs
 from torchbandit.dynamics import Dynamics, Static
@@ -203,7 +204,15 @@ class Filter(Storage):
     # What users call.
 
     @exclusive
-    def update(self, context: Any, action: Any, reward: Any, dt: Any = 1.0, *, arm_features: Any = None) -> Tensor:
+    def update(
+        self,
+        context: TensorLike,
+        action: TensorLike,
+        reward: TensorLike,
+        dt: TensorLike = 1.0,
+        *,
+        arm_features: TensorLike | None = None,
+    ) -> Tensor:
         """Condition on the reward, then let `dt` pass for every arm. Return the reward's log probability beforehand.
 
         A NaN reward means "not observed": time passes, and its log probability is 0.
@@ -214,7 +223,15 @@ class Filter(Storage):
         return scanning.update(self, log, self._run)
 
     @exclusive
-    def forward(self, context: Any, action: Any, reward: Any, dt: Any = 1.0, *, arm_features: Any = None) -> Tensor:
+    def forward(
+        self,
+        context: TensorLike,
+        action: TensorLike,
+        reward: TensorLike,
+        dt: TensorLike = 1.0,
+        *,
+        arm_features: TensorLike | None = None,
+    ) -> Tensor:
         """Return what `update` would, differentiably, and leave the state as it is.
 
         A filter that has seen nothing is at its prior, and the gradient then reaches the prior's parameters too.
@@ -228,13 +245,13 @@ class Filter(Storage):
     @exclusive
     def scan(
         self,
-        context: Any,
-        action: Any,
-        reward: Any,
-        dt: Any = 1.0,
+        context: TensorLike,
+        action: TensorLike,
+        reward: TensorLike,
+        dt: TensorLike = 1.0,
         state: State | None = None,
         *,
-        arm_features: Any = None,
+        arm_features: TensorLike | None = None,
     ) -> tuple[Tensor, State]:
         """Return `(log_prob, state)` after these rounds, differentiably. With no `state`, start from the prior."""
         log = self.inputs.check(Decisions(context, action, reward, dt=dt, arm_features=arm_features))
@@ -243,7 +260,13 @@ class Filter(Storage):
         return scanning.scan(self, state.copy(), log, self._run)
 
     def smooth(
-        self, context: Any, action: Any, reward: Any, dt: Any = 1.0, *, arm_features: Any = None
+        self,
+        context: TensorLike,
+        action: TensorLike,
+        reward: TensorLike,
+        dt: TensorLike = 1.0,
+        *,
+        arm_features: TensorLike | None = None,
     ) -> smoothing.Smoothed:
         """Return each round's weights given the whole log, starting from the prior. The state stays as it is."""
         log = self.inputs.check(Decisions(context, action, reward, dt=dt, arm_features=arm_features))
@@ -251,7 +274,7 @@ class Filter(Storage):
             return smoothing.smooth(self, log)
 
     @exclusive
-    def posterior(self, context: Any, *, arm_features: Any = None) -> Posterior:
+    def posterior(self, context: TensorLike, *, arm_features: TensorLike | None = None) -> Posterior:
         """Return the belief about each arm's expected reward, for one context or for several requests."""
         context, leading = self.inputs.context(context)
         arm_features = self.inputs.arm_features(arm_features, leading)
@@ -262,7 +285,7 @@ class Filter(Storage):
             return posterior
 
     @exclusive
-    def advance(self, dt: Any = 1.0) -> None:
+    def advance(self, dt: TensorLike = 1.0) -> None:
         """Let `dt` pass with no data."""
         with torch.no_grad(), full_precision(self.arms.device):
             self.store(stepping.predict(self, self.live_state, self.inputs.dt(dt, self.batch_shape)))

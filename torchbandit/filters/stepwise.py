@@ -6,7 +6,7 @@ gradient through one round at a time, so memory is small, and each direction is 
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,9 @@ from torchbandit.compiling import Contents, Runner
 from torchbandit.decisions import Decisions
 from torchbandit.filters import stepping
 from torchbandit.filters.storage import State, overwrite
+
+if TYPE_CHECKING:
+    from torchbandit.filters.base import Filter
 
 SEGMENT = 32
 
@@ -38,7 +41,7 @@ def _copy(into: Sequence[Tensor], values: Sequence[Tensor], rows: Any = ...) -> 
             held[rows] = value
 
 
-def _step(filter: Any, columns: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
+def _step(filter: "Filter", columns: Sequence[Tensor], state: Sequence[Tensor]) -> list[Tensor]:
     one = Decisions(columns[0], columns[1], columns[2], dt=columns[3] if len(columns) > 3 else 1.0)
     log_prob, after = stepping.step(filter, filter.live_state.holding(state), one)
     return [log_prob, *after.tensors()]
@@ -54,7 +57,7 @@ class _Segment(nn.Module):
     row: Tensor
     log_prob: Tensor
 
-    def __init__(self, filter: Any, columns: Sequence[Tensor], state: Sequence[Tensor], wanted: tuple[bool, ...]):
+    def __init__(self, filter: "Filter", columns: Sequence[Tensor], state: Sequence[Tensor], wanted: tuple[bool, ...]):
         super().__init__()
         one = [x.new_empty(x.shape[1:]) for x in columns]
         self.filter, self.wanted = filter, wanted
@@ -126,7 +129,7 @@ class _Segment(nn.Module):
 
 
 def _segment(
-    run: Runner, filter: Any, columns: Sequence[Tensor], state: Sequence[Tensor], wanted: tuple[bool, ...]
+    run: Runner, filter: "Filter", columns: Sequence[Tensor], state: Sequence[Tensor], wanted: tuple[bool, ...]
 ) -> _Segment:
     """Return a clean segment. A compiled one is kept with its own copy of the settings, so it is captured only once."""
     if not run.enabled:
@@ -145,7 +148,7 @@ def _segment(
     return segment
 
 
-def scan_in_steps(filter: Any, run: Runner, state: State, log: Decisions) -> tuple[Tensor, State]:
+def scan_in_steps(filter: "Filter", run: Runner, state: State, log: Decisions) -> tuple[Tensor, State]:
     """Return `log_prob [T, *batch]` and the final state, for a `log` with no arm features."""
     columns, fields = [x for x in stepping.columns(log) if isinstance(x, Tensor)], state.tensors()
     tensors = [*columns, *fields, *Contents(filter).tensors]

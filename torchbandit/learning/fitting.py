@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchbandit import checks
+from torchbandit.checks import TensorLike
 from torchbandit.decisions import Decisions
 from torchbandit.filters import Filter, stepping
 from torchbandit.settings import Configurable
@@ -49,9 +50,9 @@ def learnable_settings(filter: Filter) -> dict[str, Learnable]:
     return found
 
 
-def check_log(filter: Filter, context: Any, action: Any, reward: Any, dt: Any, arm_features: Any) -> tuple[Any, ...]:
+def check_log(filter: Filter, given: Decisions) -> tuple[Any, ...]:
     """Check the arguments of `Filter.scan`, which must be many rounds with some reward, and cut their graphs."""
-    rounds = filter.inputs.check(Decisions(context, action, reward, dt=dt, arm_features=arm_features))
+    rounds = filter.inputs.check(given)
     if rounds.rewards.ndim == len(filter.batch_shape) or rounds.rewards.isnan().all():
         raise ValueError("the log must have an axis of rounds in front, and at least one observed reward")
     return stepping.columns(rounds.map(Tensor.detach))
@@ -59,12 +60,12 @@ def check_log(filter: Filter, context: Any, action: Any, reward: Any, dt: Any, a
 
 def fit(
     filter: Filter,
-    context: Any,
-    action: Any,
-    reward: Any,
-    dt: Any = 1.0,
+    context: TensorLike,
+    action: TensorLike,
+    reward: TensorLike,
+    dt: TensorLike = 1.0,
     *,
-    arm_features: Any = None,
+    arm_features: TensorLike | None = None,
     max_steps: int = 200,
     tolerance: float = 1e-3,
 ) -> Fit:
@@ -78,7 +79,7 @@ def fit(
         tolerance: Stop once no further step would change the log likelihood by this much.
     """
     settings, max_steps = learnable_settings(filter), checks.check_count("max_steps", max_steps)
-    *log, arm_features = check_log(filter, context, action, reward, dt, arm_features)
+    *log, arm_features = check_log(filter, Decisions(context, action, reward, dt=dt, arm_features=arm_features))
     parameters = [x.parameter for x in settings.values()]
     start = [x.detach().clone() for x in parameters]
     try:

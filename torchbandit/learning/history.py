@@ -12,9 +12,9 @@ from torchbandit.decisions import Decisions
 from torchbandit.modules import Snapshotting
 
 
-def check_rows(agent: Agent, context: Any, action: Any, reward: Any, dt: Any, arm_features: Any) -> Decisions:
+def check_rows(agent: Agent, given: Decisions) -> Decisions:
     """Check one round or many as `Agent.update` does, and return many, with their contexts not yet encoded."""
-    log = agent.inputs.check(Decisions(context, action, reward, dt=dt, arm_features=arm_features)).with_dt()
+    log = agent.inputs.check(given).with_dt()
     many = log.rewards.ndim > len(agent.batch_shape)
     log = log.map(lambda x: (x if many else x.unsqueeze(0)).detach())
     first = log.take(slice(1))

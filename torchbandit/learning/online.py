@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchbandit import checks
 from torchbandit.agent import Agent
+from torchbandit.checks import TensorLike
 from torchbandit.decisions import Decisions
 from torchbandit.encoders import seeded
 from torchbandit.functional.noise import derive_seed
@@ -100,7 +101,13 @@ class OnlineLearner(Snapshotting):
         return max(0, int(self.due - self.history.count))
 
     def observe(
-        self, context: Any, action: Any = None, reward: Any = None, dt: Any = 1.0, *, arm_features: Any = None
+        self,
+        context: TensorLike | Result,
+        action: TensorLike | None = None,
+        reward: TensorLike | None = None,
+        dt: TensorLike = 1.0,
+        *,
+        arm_features: TensorLike | None = None,
     ) -> None:
         """Keep what `agent.update` has just been given, or the `Result` of a rollout with `keep_contexts=True`."""
         if isinstance(context, Result):
@@ -111,7 +118,7 @@ class OnlineLearner(Snapshotting):
             arm_features = arm_features if context.arm_features is None else context.arm_features
             context, action, reward = context.context, context.action, context.reward
         self._check_arms()
-        rows = check_rows(self.agent, context, action, reward, dt, arm_features)
+        rows = check_rows(self.agent, Decisions(context, action, reward, dt=dt, arm_features=arm_features))
         if len(rows.rewards):
             with self.agent.lock:
                 self._keep(rows)

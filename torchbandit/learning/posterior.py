@@ -8,6 +8,7 @@ from typing import Any, Literal
 import pyro
 import torch
 from pyro import distributions
+from pyro.distributions.torch_distribution import TorchDistributionMixin
 from pyro.infer import MCMC, NUTS, SVI, Trace_ELBO, autoguide
 from pyro.optim import ClippedAdam
 from torch import Tensor
@@ -15,6 +16,8 @@ from torch.distributions import Distribution
 from torch.func import functional_call
 
 from torchbandit import checks
+from torchbandit.checks import TensorLike
+from torchbandit.decisions import Decisions
 from torchbandit.encoders import seeded
 from torchbandit.filters import Filter
 from torchbandit.functional.noise import derive_seed
@@ -23,12 +26,12 @@ from torchbandit.learning.fitting import Learnable, check_log, learnable_setting
 
 def settings_model(
     filter: Filter,
-    context: Any,
-    action: Any,
-    reward: Any,
-    dt: Any = 1.0,
+    context: TensorLike,
+    action: TensorLike,
+    reward: TensorLike,
+    dt: TensorLike = 1.0,
     *,
-    arm_features: Any = None,
+    arm_features: TensorLike | None = None,
     priors: Mapping[str, Distribution] | None = None,
 ) -> Callable[[], None]:
     """Return a Pyro model with a sample site for each learnable setting. `infer_settings` has the arguments."""
@@ -36,7 +39,7 @@ def settings_model(
     if unknown := [name for name in priors if name not in settings]:
         raise ValueError(f"priors names {unknown[0]!r}, but the learnable settings are {list(settings)}")
     sites = {name: _prior(name, setting, priors.get(name)) for name, setting in settings.items()}
-    *log, arm_features = check_log(filter, context, action, reward, dt, arm_features)
+    *log, arm_features = check_log(filter, Decisions(context, action, reward, dt=dt, arm_features=arm_features))
     fresh = copy.deepcopy(filter)
     fresh.reset()
     fresh.validate_args = False
@@ -55,23 +58,24 @@ def _prior(name: str, setting: Learnable, given: Any) -> Any:
     start = setting.parameter.detach().clone()
     if given is None:
         given = distributions.LogNormal(start, 3.0) if setting.positive else distributions.Normal(start, 1.0)
-    if not isinstance(given, distributions.TorchDistribution | distributions.torch_distribution.TorchDistributionMixin):
+    if not (isinstance(given, Distribution) and isinstance(given, TorchDistributionMixin)):
         raise TypeError(f"the prior of {name} must come from pyro.distributions, got {given!r}")
-    if setting.positive and given.support.check(start.new_tensor(-1e-9)).any():
+    support: Any = given.support
+    if setting.positive and support.check(start.new_tensor(-1e-9)).any():
         raise ValueError(f"the prior of {name} must allow only positive values, got {given}")
-    if not given.support.check(setting.value).all():
+    if not support.check(setting.value).all():
         raise ValueError(f"the prior of {name} must allow the filter's present value, from which inference starts")
     return given.expand(start.shape).to_event(start.ndim)
 
 
 def infer_settings(
     filter: Filter,
-    context: Any,
-    action: Any,
-    reward: Any,
-    dt: Any = 1.0,
+    context: TensorLike,
+    action: TensorLike,
+    reward: TensorLike,
+    dt: TensorLike = 1.0,
     *,
-    arm_features: Any = None,
+    arm_features: TensorLike | None = None,
     method: Literal["svi", "nuts"] = "svi",
     priors: Mapping[str, Distribution] | None = None,
     samples: int = 500,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning import Callback
+from lightning import Callback, Trainer
 from tqdm import tqdm
 
 from torchbandit.checkpoints import save_checkpoint
@@ -20,20 +20,20 @@ class Progress(Callback):
     def __init__(self) -> None:
         self.bar = tqdm(disable=True)
 
-    def on_fit_start(self, trainer: Any, comparison: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, comparison: Any) -> None:
         self.bar = tqdm(bar_format="Compiling, where that pays...", leave=False)
 
-    def on_train_start(self, trainer: Any, comparison: Any) -> None:
+    def on_train_start(self, trainer: Trainer, comparison: Any) -> None:
         self.bar.close()
         self.bar = tqdm(total=comparison.rounds, initial=comparison.done, unit=" rounds", mininterval=0.5)
 
-    def on_train_batch_end(self, trainer: Any, comparison: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, comparison: Any, *_: Any) -> None:
         self.bar.update(comparison.done - self.bar.n)
 
-    def on_train_end(self, trainer: Any, comparison: Any) -> None:
+    def on_train_end(self, trainer: Trainer, comparison: Any) -> None:
         self.bar.close()
 
-    def on_exception(self, trainer: Any, comparison: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, comparison: Any, exception: BaseException) -> None:
         self.on_train_end(trainer, comparison)
 
 
@@ -53,7 +53,7 @@ class Checkpoints(Callback):
         self.folder, self.seconds, self.extras, self.restore = folder, seconds, dict(extras), restore
         self.due = 0.0
 
-    def setup(self, trainer: Any, comparison: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, comparison: Any, stage: str) -> None:
         if self.restore is None:
             return
         comparison.on_load_checkpoint(self.restore)
@@ -64,12 +64,12 @@ class Checkpoints(Callback):
         self.restore.clear()  # It is as large as the run itself.
         self.restore = None
 
-    def on_train_start(self, trainer: Any, comparison: Any) -> None:
+    def on_train_start(self, trainer: Trainer, comparison: Any) -> None:
         if self.folder is not None:
             outputs.write_config(self.folder, self.extras["config"])
         self.due = time.monotonic() + self.seconds
 
-    def on_train_batch_end(self, trainer: Any, comparison: Any, *_: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, comparison: Any, *_: Any) -> None:
         started = time.monotonic()
         # The processes' clocks differ, so the first one decides for all.
         if not trainer.strategy.broadcast(started >= self.due or comparison.done == comparison.rounds):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchbandit import checks
 from torchbandit.agent import Agent
+from torchbandit.checks import TensorLike
 from torchbandit.decisions import Decisions
 from torchbandit.encoders import seeded
 from torchbandit.functional.noise import derive_seed
@@ -100,12 +101,12 @@ class OfflineTraining(LightningModule):
 
 def train_offline(
     agent: Agent,
-    context: Any,
-    action: Any,
-    reward: Any,
-    dt: Any = 1.0,
+    context: TensorLike,
+    action: TensorLike,
+    reward: TensorLike,
+    dt: TensorLike = 1.0,
     *,
-    arm_features: Any = None,
+    arm_features: TensorLike | None = None,
     validation_share: float = 0.2,
     max_epochs: int = 100,
     patience: int = 5,
@@ -134,7 +135,8 @@ def train_offline(
     checks.check_instance("agent", agent, Agent)
     trainer = trainer_for(agent)(agent, window)
     optimising = Optimising(trainer, optimizer or adamw(learning_rate, weight_decay, _MOMENTUM), scheduler)
-    rows, device = check_rows(agent, context, action, reward, dt, arm_features), agent.key.device
+    rows = check_rows(agent, Decisions(context, action, reward, dt=dt, arm_features=arm_features))
+    device = agent.key.device
     if not 0 < validation_share < 1:
         raise ValueError(f"validation_share must be between 0 and 1, got {validation_share}")
     split = round(len(rows.rewards) * (1 - validation_share))
