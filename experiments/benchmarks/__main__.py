@@ -10,6 +10,7 @@ import os
 from importlib import import_module
 
 SECTIONS = ("headlines", "sizes", "wide", "calls", "serving", "start", "surface", "scaling")
+SECTIONS += ("lightning_overhead", "evaluation")
 
 
 def main(argv=None):

@@ -64,9 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name in options.tables:
         settings = TABLES[name] | {"replicas": options.replicas, "seed": options.seed}
         settings |= {"data": options.data / settings["data"], "rounds": 20 if options.quick else None}
-        # A bank of covariances over 784 pixels takes gigabytes.
-        names = [agent for agent in options.agents if (name, agent) != ("mnist", "linear")]
-        print_table(name, {agent: describe(curves) for agent, curves in play(settings, names).items()})
+        print_table(name, {agent: describe(curves) for agent, curves in play(settings, options.agents).items()})
 
 
 if __name__ == "__main__":

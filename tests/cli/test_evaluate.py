@@ -11,7 +11,6 @@ from matplotlib.image import imread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import torchbandit as tb
-from experiments.benchmarks import log_speed
 from torchbandit.cli import main
 
 ROLES = ["--action", "item", "--reward", "click", "--propensity", "p"]
@@ -226,11 +225,6 @@ def test_a_mistake_gives_one_line_and_leaves_nothing(evaluate, capsys, change, o
         evaluate(table, *options)
     (line,) = capsys.readouterr().err.splitlines()
     assert stopped.value.code == 1 and message in line and not Path("out").exists()
-
-
-def test_the_speed_experiment_runs(capsys):
-    log_speed.main([200])
-    assert capsys.readouterr().out.startswith("200 rows")
 
 
 def test_estimates_agree_with_the_open_bandit_pipeline(real_data):

@@ -8,7 +8,6 @@ from running import REPLICAS, agent, bandit, curves, neural, scalars, summary
 from scipy import stats
 
 import torchbandit as tb
-from experiments.benchmarks import loop_overhead
 from torchbandit import compiling
 from torchbandit.training import board, online
 from torchbandit.training.baselines import label_baselines
@@ -176,8 +175,3 @@ def test_baselines_match_their_definitions(delay):
         assert rules["commonest"]["reward"][row] == pytest.approx(leaders[label] / leaders.sum())
         assert rules["repeat-last"]["reward"][row] == pytest.approx(int(known[-1] == label) if len(known) else 1 / 3)
     assert rules["uniform"]["cumulative_regret"][-1] == pytest.approx(40 * 2 / 3)
-
-
-def test_the_overhead_benchmark_runs(capsys):
-    loop_overhead.main(["--quick"])
-    assert "Lightning and TensorBoard" in capsys.readouterr().out

@@ -116,7 +116,7 @@ class OnlineLearner(Snapshotting):
             if context.delay is not None and (context.delay != self.delay).any():
                 raise ValueError("the rewards in this result reached the agent late: give the learner the same delay")
             arm_features = arm_features if context.arm_features is None else context.arm_features
-            context, action, reward = context.context, context.action, context.reward
+            action, reward, context = context.action, context.reward, context.context
         self._check_arms()
         rows = check_rows(self.agent, Decisions(context, action, reward, dt=dt, arm_features=arm_features))
         if len(rows.rewards):

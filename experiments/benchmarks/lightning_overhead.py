@@ -1,13 +1,8 @@
-"""Time `simulate` against the same rounds under Lightning, with TensorBoard and checkpoints.
+"""Time `simulate` against the same rounds under Lightning, with TensorBoard and checkpoints."""
 
-Run it as `python -m experiments.benchmarks.loop_overhead`.
-"""
-
-import argparse
 import statistics
 import tempfile
 import time
-from collections.abc import Sequence
 from unittest import mock
 
 import torch
@@ -44,22 +39,11 @@ def time_lightning(replicas: int, rounds: int, compile: bool, device: str) -> tu
     return marks[1] - marks[0], marks[2] - marks[1]
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a tiny eager size")
-    parser.add_argument("--device", default="cpu")
-    args = parser.parse_args(argv)
-    replicas, rounds, repeats = (4, 10, 1) if args.quick else (1024, 5000, 15)
-    time_lightning(replicas, 2, not args.quick, args.device)  # Compiles, and loads the plotting library.
-    size = replicas, rounds, not args.quick, args.device
+def tables(bench):
+    replicas, rounds, repeats = (4, 10, 1) if bench.quick else (1024, 5000, 15)
+    time_lightning(replicas, 2, not bench.quick, bench.device)  # Compiles, and loads the plotting library.
+    size = replicas, rounds, not bench.quick, bench.device
     timings = [(time_simulate(*size), *time_lightning(*size)) for _ in range(repeats)]
-    plain, loop, files = map(statistics.median, zip(*timings, strict=True))
-    added = statistics.median(both / alone - 1 for alone, both, _ in timings)  # Neighbours in time share their noise.
-    print(f"{replicas} replicas, {rounds} rounds, {torch.get_num_threads()} threads, median of {repeats}")
-    print(f"simulate                   {plain:6.2f} s")
-    print(f"Lightning and TensorBoard  {loop:6.2f} s  {added:+.1%}")
-    print(f"then the CSV and the plot  {files:6.2f} s")
-
-
-if __name__ == "__main__":
-    main()
+    names = "simulate", "Lightning and TensorBoard", "then the CSV and the plot"
+    cells = {name: f"{statistics.median(x):.2f}" for name, x in zip(names, zip(*timings, strict=True), strict=True)}
+    yield f"seconds, median of {repeats}", {f"{replicas:,} replicas, {rounds:,} rounds": cells}
