@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchbandit.functional import particles, quadrature
-from torchbandit.functional.linalg import WIDE, matvec, pick, square_root
+from torchbandit.functional.linalg import WIDE, cholesky, matvec, pick, square_root
 from torchbandit.functional.noise import Noise
 from torchbandit.likelihoods import Likelihood
 from torchbandit.settings import Number
@@ -126,7 +126,7 @@ def activation_root(variance: Tensor) -> Tensor:
     """Return the square root of `[A, C, C, ...]`."""
     if variance.shape[1] == 1:
         return variance.clamp(min=0).sqrt()
-    return square_root(variance.movedim((1, 2), (-2, -1))).movedim((-2, -1), (1, 2))
+    return cholesky(variance)
 
 
 def gaussian_draw(cov: Tensor, requests: torch.Size, noise: Noise) -> Tensor:

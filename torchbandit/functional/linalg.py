@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 SMALL = 16  # Products this narrow are written as sums, which fuse when compiled. Wider ones go to the BLAS.
+_TINY = 4
 WIDE = 64  # From this many weights, a covariance is read with matrix products.
 
 
@@ -50,6 +51,11 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     return torch.einsum("aij...,ajk...->aik...", left, right)
 
 
+def diagonal(matrices: Tensor) -> Tensor:
+    """Return the diagonals `[A, D, *batch]` of `[A, D, D, *batch]`."""
+    return matrices.diagonal(0, 1, 2).movedim(-1, 1)
+
+
 def symmetrise(matrices: Tensor) -> Tensor:
     """Make `[A, D, D, *batch]` symmetric to the bit."""
     return 0.5 * (matrices + matrices.transpose(1, 2))
@@ -57,11 +63,31 @@ def symmetrise(matrices: Tensor) -> Tensor:
 
 def square_root(covariance: Tensor) -> Tensor:
     """Return the Cholesky factor of `[..., D, D]`, which may be singular, without waiting on a GPU."""
-    info = torch.finfo(covariance.dtype)
-    diagonal = covariance.diagonal(dim1=-2, dim2=-1).abs()
-    jitter = diagonal * (8 * info.eps * covariance.shape[-1]) + info.tiny**0.5
+    variances = covariance.diagonal(dim1=-2, dim2=-1).abs()
+    jitter = _jitter(variances, covariance.shape[-1])
     factor, failed = torch.linalg.cholesky_ex(covariance + torch.diag_embed(jitter))
-    return torch.where(spread_over(failed != 0, 2), torch.diag_embed((diagonal + jitter).sqrt()), factor)
+    return torch.where(spread_over(failed != 0, 2), torch.diag_embed((variances + jitter).sqrt()), factor)
+
+
+def cholesky(matrices: Tensor) -> Tensor:
+    """Return the `square_root` of `[A, D, D, *batch]`. A tiny one is written out, so that it fuses when compiled."""
+    size, eye = matrices.shape[1], identity_like(matrices)
+    if size > _TINY or is_eager_inference(matrices):
+        return square_root(matrices.movedim((1, 2), (-2, -1))).movedim((-2, -1), (1, 2))
+    variances = diagonal(matrices).abs().unsqueeze(2)
+    jitter = _jitter(variances, size)
+    rest, factor, positive = matrices + eye * jitter, torch.zeros_like(matrices), torch.ones_like(jitter[:, :1]).bool()
+    for index in range(size):
+        pivot = rest[:, index, None, index, None]
+        positive = positive & (pivot > 0)
+        column = rest[:, :, index, None] * pivot.where(positive, 1).rsqrt() * eye[:, index:].sum(1, keepdim=True)
+        rest, factor = rest - column * column.transpose(1, 2), factor + column * eye[index]
+    return factor.where(positive, eye * (variances + jitter).sqrt())
+
+
+def _jitter(variances: Tensor, size: int) -> Tensor:
+    info = torch.finfo(variances.dtype)
+    return variances * (8 * info.eps * size) + info.tiny**0.5
 
 
 def one_hot(index: Tensor, size: int) -> Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchbandit.checks import check_count
 from torchbandit.functional import categorical
-from torchbandit.functional.linalg import one_hot, spread_over
+from torchbandit.functional.linalg import matvec, one_hot, spread_over
 from torchbandit.functional.noise import Noise
 from torchbandit.likelihoods.base import Likelihood
 from torchbandit.settings import Values, as_setting
@@ -58,26 +58,26 @@ class Softmax(Likelihood):
     def laplace_update(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor]:
         m, v, chosen = self._differences(m, v, reward)
         step = categorical.mode_step(m, v, chosen)
-        return _for_each_category(step, categorical.shrink_at(m + (v * step.unsqueeze(-2)).sum(-1), v, chosen))
+        return _for_each_category(step, categorical.shrink_at(m + matvec(v, step), v, chosen))
 
     def _integrate(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         m, v, chosen = self._differences(m, v, reward)
         log_evidence, step, shrink = categorical.tilted_moments(
             m, v, chosen, categorical.mode_step(m, v, chosen), self.points.to(m.dtype)
         )
-        return log_evidence, *_for_each_category(step, shrink)
+        return log_evidence[0], *_for_each_category(step, shrink)
 
     def _differences(self, m: Tensor, v: Tensor, reward: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the arguments that `categorical` takes."""
         chosen, rows = one_hot(reward, self.num_categories).to(m.dtype), v[:-1] - v[-1]
         m, v = m[:-1] - m[-1], rows[:, :-1] - rows[:, -1:]
-        return m.movedim(0, -1), v.movedim((0, 1), (-2, -1)), chosen.movedim(0, -1)
+        return m.unsqueeze(0), v.unsqueeze(0), chosen.unsqueeze(0)
 
 
 def _for_each_category(step: Tensor, shrink: Tensor) -> tuple[Tensor, Tensor]:
     """Turn the gains of the differences into those of the activations themselves."""
 
     def with_last(x: Tensor) -> Tensor:
-        return torch.cat([x, -x.sum(-1, keepdim=True)], -1).movedim(-1, 0)
+        return torch.cat([x, -x.sum(0, keepdim=True)])
 
-    return with_last(step), with_last(with_last(shrink))
+    return with_last(step[0]), with_last(with_last(shrink[0]).transpose(0, 1)).transpose(0, 1)
