@@ -66,3 +66,12 @@ def test_several_run_compiled_from_one_graph(page):
     assert_equal(results[1].action[:100], page.result.action)
     assert_close(results[1].log_prob[:100], page.result.log_prob, rtol=1e-5, atol=1e-5)
     assert results[1].reward_ratio[-1].mean() > 0.7  # Uniform play gets about 0.55.
+
+
+def test_a_subclass_may_annotate_with_names_that_only_a_type_checker_imports(tmp_path):
+    class Scaled(tb.ThompsonSampling):
+        def __init__(self, scale: OnlyForTypeCheckers = 0.5):  # noqa: F821
+            super().__init__(scale)
+
+    agents, env = {"a": tb.Agent(tb.MomentFilter(2, 2), Scaled())}, tb.envs.DriftingBandit(2, 2)
+    assert len(tb.compare(agents, env, 3, out=tmp_path, progress=False).curves["a"]["cumulative_regret"]) == 3

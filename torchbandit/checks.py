@@ -12,7 +12,7 @@ import psutil
 import torch
 from torch import Tensor
 
-TensorLike = Tensor | np.ndarray | np.number[Any] | float | Sequence[Any]  # What `as_tensor` takes
+type TensorLike = Tensor | np.ndarray | np.number[Any] | float | Sequence[Any]  # What `as_tensor` takes
 
 LARGEST_INPUT = 1e15  # Squares and products of anything larger would overflow float32.
 

@@ -3,15 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import nn
 
-Method = TypeVar("Method", bound=Callable[..., Any])
 
-
-def exclusive(method: Method) -> Method:
+def exclusive[Method: Callable[..., Any]](method: Method) -> Method:
     """Make threads take turns at `method`, by the object's `lock`."""
 
     @wraps(method)

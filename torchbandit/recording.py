@@ -1,6 +1,7 @@
 """Describe a module as the `{class_path, init_args}` that `building` makes it from."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from functools import cache, wraps
 from typing import Any, get_args
@@ -54,7 +55,12 @@ def takes_builder(parameter: inspect.Parameter) -> bool:
 
 @cache
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    return {name: each for name, each in inspect.signature(function).parameters.items() if name != "self"}
+    options: dict[str, Any] = {}
+    if sys.version_info >= (3, 14):  # An annotation may then name what was imported only for a type checker.
+        from annotationlib import Format
+
+        options["annotation_format"] = Format.FORWARDREF
+    return {name: each for name, each in inspect.signature(function, **options).parameters.items() if name != "self"}
 
 
 def _describe_module(module: nn.Module) -> dict[str, Any]:

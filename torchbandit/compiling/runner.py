@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +22,6 @@ from torchbandit.compiling.precision import full_precision
 _CALLS_BEFORE_TAPING = 40  # About as many as a recording takes to repay.
 _MOST_TAPES = 16
 _ARRAYS = np.ndarray, np.generic
-Plain = TypeVar("Plain", bound=Function)
 
 
 def compiler_available() -> bool:
@@ -31,7 +30,7 @@ def compiler_available() -> bool:
     return any(shutil.which(name) for name in names)
 
 
-def not_traced(function: Plain) -> Plain:
+def not_traced[Plain: Function](function: Plain) -> Plain:
     """Do what `torch.compiler.assume_constant_result` does, without the second that importing it takes."""
     vars(function)["_dynamo_marked_constant"] = True
     return function

@@ -38,7 +38,7 @@ def find_column(frame: pd.DataFrame, wanted: str, role: str) -> str:
 def refuse_cells(column: pd.Series, bad: np.ndarray, problem: str) -> None:
     """Raises ValueError for the first row of the file where `bad` is true. `problem` follows the cell's text."""
     if bad.any():
-        position = np.flatnonzero(bad)[column.index[bad].argmin()]
+        position = int(np.flatnonzero(bad)[column.index[bad].argmin()])
         cell = column.iloc[position]
         shown = without_zero_fraction(as_text(cell)) if isinstance(cell, float) else cell
         raise ValueError(cells.cell_message(column.name, column.index[position], shown, problem))

@@ -95,7 +95,7 @@ def encode_frame(encoding: FeatureEncoding, frame: pd.DataFrame, scaled: Mapping
 def _category_source(column: pd.Series) -> Source:
     codes, texts = read_texts(column)
     commonest_spellings: dict[str, int] = {}
-    for code in np.argsort(-np.bincount(codes), kind="stable"):
+    for code in np.argsort(-np.bincount(codes), kind="stable").tolist():
         commonest_spellings.setdefault(category_key(texts[code]), code)
     has_missing = commonest_spellings.pop("", None) is not None
     kept = sorted(list(commonest_spellings.values())[:MAX_CATEGORIES])

@@ -21,7 +21,7 @@ from torchbandit.filters.storage import State
 if TYPE_CHECKING:
     from torchbandit.filters.base import Filter
 
-Scan = Callable[["Filter", State, Decisions], tuple[Tensor, State]]
+type Scan = Callable[[Filter, State, Decisions], tuple[Tensor, State]]
 
 
 def scan(filter: "Filter", state: State, log: Decisions, run: Runner) -> tuple[Tensor, State]:

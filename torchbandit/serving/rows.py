@@ -1,7 +1,7 @@
 """What a service passes in: dicts, series, lists of dicts and frames. None of this imports pandas."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Row = Mapping[str, Any]
-Rows: TypeAlias = "Row | pd.Series | pd.DataFrame | Sequence[Row]"
+type Rows = Row | pd.Series | pd.DataFrame | Sequence[Row]
 
 
 def one_row(rows: Any) -> Row | None:

@@ -97,7 +97,7 @@ class Comparison(LightningModule):
         self._described |= hparams or {}
         self._asked, self._logged = dict(self.compiled), 0
         self._compiled_before: dict[str, bool] = {}
-        self._host_group: distributed.ProcessGroup | None = None
+        self._host_group: Any = None
         self._shard_totals: list[Any] = []
 
     @property
