@@ -14,7 +14,6 @@ from torch import Tensor, nn
 import torchbandit as tb
 from experiments.reporting import make_parser, print_table
 from experiments.studies.real_data import describe
-from torchbandit.learning.history import pick_rows
 from torchbandit.learning.kernel_trainer import KernelTrainer
 from torchbandit.learning.windows import Window
 
@@ -28,13 +27,14 @@ def small_cnn(seed: int) -> nn.Module:
 
 
 class PlainHead(KernelTrainer):
-    """Trains the network by the squared error of a linear head, on the same rounds and targets as the filter has."""
+    """Trains the network under a linear head, on the rounds and targets that the filter has, and by the same loss."""
 
     def network_loss(self, outputs: Tensor, window: Window) -> Tensor:
-        rewards = window.rewards.unsqueeze(-1) if self.completed is None else pick_rows(self.completed, window.rows)
-        targets = (rewards.nan_to_num() - self.model.mean.unsqueeze(-1)) / self.kernel.unit.unsqueeze(-1)
-        errors = nn.functional.pad(outputs, (0, 1), value=1.0) @ self.kernel.networks.head - targets.transpose(0, 1)
-        return (errors.square().mean(-1) * window.observed.T).mean(1)
+        predicted = nn.functional.pad(outputs, (0, 1), value=1.0) @ self.kernel.networks.head
+        if self.completed is not None:
+            return self.ranking_loss(predicted / 2, self.every_reward(window), window)
+        targets = (window.rewards.nan_to_num() - self.model.mean) / self.kernel.unit
+        return ((predicted.squeeze(-1) - targets.T).square() * window.observed.T).mean(1)
 
 
 def new_problem(name: str, images: Path, settings: dict) -> tuple[tb.envs.Environment, dict]:

@@ -47,11 +47,16 @@ def play(settings: Mapping[str, Any], names: Sequence[str]) -> dict[str, dict[st
 
 def describe(curves: Mapping[str, Tensor]) -> dict[str, str]:
     reward, regret, error = (curves[f"cumulative_{key}"] for key in ("reward", "regret", "regret_se"))
+
+    def until(rounds: int | None) -> str:
+        mean, spread = regret[:rounds][-1], error[:rounds][-1]
+        return f"{mean:,.0f}" if spread.isnan() else f"{mean:,.0f} ± {spread:,.0f}"
+
     return {
         "reward": f"{reward[-1]:,.0f}",
-        "regret": f"{regret[-1]:,.0f} ± {error[-1]:,.0f}",
+        "regret": until(None),
         "reward a round": f"{reward[-1] / len(reward):.4f}",
-        f"regret in {EARLY} rounds": f"{regret[:EARLY][-1]:,.0f} ± {error[:EARLY][-1]:,.0f}",
+        f"regret in {EARLY} rounds": until(EARLY),
     }
 
 

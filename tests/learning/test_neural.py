@@ -120,7 +120,7 @@ def test_the_network_counts_only_if_it_predicts_new_rounds():
         agent = new_agent(1, 12, network=lambda _, picker=picker: picker)
         teach(agent, new_learner(agent), x, torch.zeros(200, dtype=torch.int64), x[:, :2].prod(1).sign())
         shares.append(float(agent.encoder.share))
-    assert shares == [0.5, 0]
+    assert shares == pytest.approx([0.8, 0])
 
 
 def test_rounds_that_left_the_buffer_are_still_known():
@@ -222,3 +222,13 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(kind, match=message):
             call()
+
+
+def test_leave_one_out_is_the_kalman_filters_prediction_from_the_other_rounds():
+    features, rewards = (tb.Noise.seeded(seed).normal((6, 3)) for seed in (0, 1))
+    found = windows.leave_one_out((features @ features.T + 0.2 * torch.eye(6).double())[None], rewards[None])[0]
+    for row in range(6):
+        belief, others = tb.MomentFilter(3, 3, likelihood=tb.Normal(0.2), dynamics=tb.Static()), torch.arange(6) != row
+        for arm in range(3):
+            belief.update(features[others], torch.full((5,), arm), rewards[others, arm])
+        assert_close(found[row], belief.mean @ features[row])

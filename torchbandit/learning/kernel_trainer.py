@@ -14,12 +14,14 @@ from torchbandit.learning import nystrom, windows
 from torchbandit.learning.history import parts, pick_rows, spaced
 from torchbandit.learning.kernel import START, DeepKernel, standardised
 from torchbandit.learning.kernel_model import KernelModel, played_arm
-from torchbandit.learning.neural import NOISE, NeuralAgent
+from torchbandit.learning.neural import NeuralAgent
 from torchbandit.learning.trainer import EncoderTrainer, Plan, evaluating
 from torchbandit.learning.windows import Window
 
-_SETTINGS_RATE, _DRIFT_RATE = 0.03, 0.2  # Adam's rates. These are logarithms, and the drift has the furthest to go.
-_SHARES = (0.0, 0.2, 0.5)
+_SETTINGS_RATE, _DRIFT_RATE = 0.05, 0.3  # Adam's rates. These are logarithms, and the drift has the furthest to go.
+_STEPS_FOR_EACH_OF_THE_SETTINGS = 4  # The network has further to go, and its steps cost less.
+_SHARES = (0.0, 0.3, 0.8)
+_RANKING_SCALE, _RANKING_NOISE, _SHARPNESS = 0.5, 0.2, 2.0  # Of the network's outputs, and of standardised rewards.
 _FEWEST_ROUNDS, _MOST_CANDIDATES, _ROWS_AT_ONCE = 16, 4096, 1024
 _JUMP_WINDOW, _JUMP_EVIDENCE, _MOST_EVIDENCE_A_ROUND = 256, 30.0, 3.0  # The last two are log Bayes factors.
 
@@ -41,7 +43,7 @@ def _frozen(module: nn.Module) -> Iterator[None]:
 class KernelTrainer(EncoderTrainer):
     """Trains a `DeepKernel`, the noise and the drift on windows of a log, under the exact kernel."""
 
-    plan: ClassVar = Plan(1024, steps=20, window=384, weight_decay=0.1, growth=0.3, first_interval=2, jump_interval=64)
+    plan: ClassVar = Plan(1024, steps=40, window=384, weight_decay=1.0, growth=0.3, first_interval=2, jump_interval=64)
     gains: Tensor  # [B, shares]: how much better than none each share of the network has predicted new rounds
     gain_variances: Tensor
     restarted: Tensor  # [B]
@@ -72,6 +74,7 @@ class KernelTrainer(EncoderTrainer):
         count = len(inputs) - held_out
         self.inputs, self.rounds = inputs[:count], rounds.take(slice(count))
         self.first_new = 0 if held_out or first_new >= count else first_new
+        self.steps = 0
         self.varying = self.rounds.varying(self.agent.filter.weight_sets)
         # Just after a jump there are too few rounds to judge the network by, or to train it on.
         self.settled = ~self.restarted | (self.rounds.observed.sum(0) >= _JUMP_WINDOW)
@@ -85,40 +88,50 @@ class KernelTrainer(EncoderTrainer):
         return count >= _FEWEST_ROUNDS
 
     def loss(self) -> Tensor:
-        """Return the settings' loss on the rounds of a few arms, with the gradient of the network's loss added."""
-        kernel, window = self.kernel, self.rounds.of_some_arms(self.varying, self.window)
-        batch = window if self.completed is None else self.rounds.at_random(self.window // 2)
-        trains_network = any(x.requires_grad for x in kernel.networks.parameters())
-        outputs = kernel.outputs(pick_rows(self.inputs, batch.rows)) if trains_network else None
-        with full_precision(self.inputs.device):
-            log_probs = self.model.log_probs(self._points(self.inputs, window, kernel.share), window)
-            # Where the network counts, the rounds that it has fitted would show too little noise.
-            scored = window.observed & ((window.rows >= self.first_new) | (kernel.share == 0))
-            loss = self.model.penalty() / self.varying.sum(0).clamp(min=1)
-            loss = loss - (log_probs * scored).sum(0) / scored.sum(0).clamp(min=1)
-            if outputs is not None:
+        """Return the settings' latest loss. Its gradient is the network's, and at some steps the settings' too."""
+        trains_network = any(x.requires_grad for x in self.kernel.networks.parameters())
+        window = self.rounds.of_some_arms(self.varying, self.window)
+        if self.steps % _STEPS_FOR_EACH_OF_THE_SETTINGS == 0 or not trains_network:
+            with full_precision(self.inputs.device):
+                self.latest_loss = self._settings_loss(window)
+        loss, self.latest_loss, self.steps = self.latest_loss, self.latest_loss.detach(), self.steps + 1
+        if trains_network:
+            batch = window if self.completed is None else self.rounds.at_random(self.window // 2)
+            outputs = self.kernel.outputs(pick_rows(self.inputs, batch.rows))
+            with full_precision(self.inputs.device):
                 own = self.network_loss(outputs, batch)
-                loss = loss + (own - own.detach()) * self.settled
-            return loss.view(self.agent.batch_shape)
+            loss = loss + (own - own.detach()) * self.settled
+        return loss.view(self.agent.batch_shape)
 
     def network_loss(self, outputs: Tensor, window: Window) -> Tensor:
-        """Return `[B]`: the loss of a kernel on the network's `outputs [B, n, k]` alone, with settings that are fixed.
+        """Return `[B]`: the loss of a filter on the network's `outputs [B, n, k]` alone, with settings that are fixed.
 
         The settings must not follow it, since a network can fit the rounds that it is trained on too well.
         """
-        filter, level, unit = self.agent.filter, self.model.level.detach(), self.kernel.unit[:, None, None]
-        points = standardised(outputs)
+        points = standardised(outputs) * (1.0 if self.completed is None else _RANKING_SCALE)
         amplitudes = outputs.new_tensor([START]).exp()
         gram = nystrom.kernel(points, points, amplitudes) + amplitudes[0, 2].square()
         if self.completed is None:
-            with _frozen(filter):
-                centred = window._replace(rewards=window.rewards - level)
-                return -windows.log_probs(filter, unit.square() * gram, centred).mean(0)
+            with _frozen(self.agent.filter):
+                centred = window._replace(rewards=window.rewards - self.model.level.detach())
+                return -windows.log_probs(self.agent.filter, self.kernel.unit[:, None, None] ** 2 * gram, centred).mean(
+                    0
+                )
         observed, identity = window.observed.T.unsqueeze(-1), torch.eye(gram.shape[-1]).to(gram)
+        rewards = self.every_reward(window)
+        predicted = windows.leave_one_out(gram * (observed & observed.mT) + _RANKING_NOISE * identity, rewards)
+        return self.ranking_loss(predicted, rewards, window)
+
+    def every_reward(self, window: Window) -> Tensor:
+        """Return every arm's seen or estimated reward `[B, n, A]`, with a mean square of 1."""
         # Early estimates hardly vary. At their own scale, they would be fitted best by a network that is constant.
-        rewards = standardised(pick_rows(self.completed, window.rows).transpose(0, 1)) * filter.num_arms**0.5
-        log_probs = windows.gaussian_log_probs(gram * (observed & observed.mT) + NOISE * identity, rewards)
-        return -(log_probs * observed).mean((1, 2))
+        assert self.completed is not None
+        return standardised(pick_rows(self.completed, window.rows).transpose(0, 1)) * self.agent.num_arms**0.5
+
+    def ranking_loss(self, predicted: Tensor, rewards: Tensor, window: Window) -> Tensor:
+        """Return `[B]`: ListNet's cross-entropy (Cao et al., 2007) between softmaxes over the arms of `[B, n, A]`."""
+        each = (_SHARPNESS * rewards).softmax(-1) * (_SHARPNESS * predicted).log_softmax(-1)
+        return -(each.sum(-1) * window.observed.T).mean(1)
 
     def constrain(self) -> None:
         self.model.constrain()
@@ -157,6 +170,14 @@ class KernelTrainer(EncoderTrainer):
         context, arms = agent.apart(inputs) if agent.arm_dim else (inputs, None)
         return [Decisions(context, actions, actions, arm_features=arms)]
 
+    def _settings_loss(self, window: Window) -> Tensor:
+        """Return `[B]`: minus the log posterior of the settings, for each round of a window of a few arms."""
+        log_probs = self.model.log_probs(self._points(self.inputs, window, self.kernel.share), window)
+        # Where the network counts, the rounds that it has fitted would show too little noise.
+        scored = window.observed & ((window.rows >= self.first_new) | (self.kernel.share == 0))
+        prior = self.model.penalty() / self.varying.sum(0).clamp(min=1)
+        return prior - (log_probs * scored).sum(0) / scored.sum(0).clamp(min=1)
+
     def _points(self, inputs: Tensor, window: Window, share: Tensor) -> Tensor:
         """Embed a window's inputs, by the network as it was before this retraining."""
         learned = pick_rows(self.learned, window.rows).transpose(0, 1)
@@ -168,7 +189,7 @@ class KernelTrainer(EncoderTrainer):
         A good agent's log holds little but successes. On those alone, a network would merge the contexts of all arms.
         """
         filter, rounds = self.agent.filter, self.rounds
-        if filter.arm_dim or not windows.is_kalman(filter):
+        if filter.weight_sets == 1 or not windows.is_kalman(filter):
             return None
         weights = filter.mean.reshape(-1, filter.num_arms, filter.dim)
         means = [torch.einsum("tbd,bad->tba", self.features(x), weights) for x in parts(log, _ROWS_AT_ONCE)]

@@ -73,6 +73,12 @@ def gaussian_log_probs(cov: Tensor, values: Tensor) -> Tensor:
     return Gaussian(0.0, 1.0, validate_args=False).log_prob(scores) - factor.diagonal(0, 1, 2).log().unsqueeze(-1)
 
 
+def leave_one_out(cov: Tensor, values: Tensor) -> Tensor:
+    """Return the mean of each row of `values [B, n, k]` given all the others. Each column is `N(0, cov)`."""
+    precision = torch.linalg.inv_ex(cov).inverse
+    return values - precision @ values / precision.diagonal(0, 1, 2).unsqueeze(-1)
+
+
 def joint(filter: Filter, gram: Tensor, window: Window) -> tuple[Tensor, Tensor]:
     """Return the covariance `[B, n, n]` of a Kalman filter's rewards, and those rewards `[B, n, 1]`."""
     times, observed = window.times.view(len(window.times), *filter.batch_shape), window.observed.T
