@@ -1,6 +1,7 @@
 """`torchbandit run`."""
 
 import argparse
+import atexit
 import gc
 import os
 import re
@@ -57,6 +58,8 @@ def _load(module: str) -> None:
         try:
             import_module(module)
             gc.freeze()
+            # Triton, which an optimiser imports, reports whatever is left at exit as a leak.
+            atexit.register(lambda: "triton" in sys.modules and gc.unfreeze())
         finally:
             gc.enable()
 
