@@ -47,7 +47,7 @@ def row(write, rows):
 
 
 def tables(bench):
-    sizes = [200] if bench.quick else [100_000, 1_000_000]
-    yield "10 actions, 10 features", {f"{rows:,} rows": row(write_log, rows) for rows in sizes}
+    rows, logs = 200 if bench.quick else 100_000, {"10 actions, 10 features": write_log}
     if not bench.quick:
-        yield "80 actions, 210 one-hot features", {f"{rows:,} rows": row(write_wide_log, rows) for rows in sizes}
+        logs["80 actions, 210 one-hot features"] = write_wide_log
+    yield f"{rows:,} rows", {name: row(write, rows) for name, write in logs.items()}
