@@ -15,7 +15,8 @@ def test_the_table_of_policies(capsys):
 
 def test_the_benchmarks_that_need_no_peer(capsys):
     main(["surface", "scaling", "lightning_overhead", "evaluation", "--quick"])
-    rows = r"LaplaceFilter( +[\d,.]+){6}", r"loop, arms .* 1\.0×", r"10 rounds( +[\d.]+){3}", r"10 features( +[\d.]+){2}"
+    rows = r"LaplaceFilter( +[\d,.]+){6}", r"loop, arms .* 1\.0×"
+    rows += r"10 rounds( +[\d.]+){3}", r"10 features( +[\d.]+){2}"
     assert re.search("\n.*".join(rows), capsys.readouterr().out, re.DOTALL)
 
 
