@@ -59,7 +59,7 @@ def _load(module: str) -> None:
             import_module(module)
             gc.freeze()
             # Triton, which an optimiser imports, reports whatever is left at exit as a leak.
-            atexit.register(lambda: "triton" in sys.modules and gc.unfreeze())
+            atexit.register(lambda: gc.unfreeze() if "triton" in sys.modules else None)
         finally:
             gc.enable()
 
