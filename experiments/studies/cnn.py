@@ -31,7 +31,7 @@ class PlainHead(KernelTrainer):
 
     def network_loss(self, outputs: Tensor, window: Window) -> Tensor:
         predicted = nn.functional.pad(outputs, (0, 1), value=1.0) @ self.kernel.networks.head
-        if self.completed is not None:
+        if self.completed is not None:  # The loss doubles its inputs, and the head's outputs are already logits.
             return self.ranking_loss(predicted / 2, self.every_reward(window), window)
         targets = (window.rewards.nan_to_num() - self.model.mean) / self.kernel.unit
         return ((predicted.squeeze(-1) - targets.T).square() * window.observed.T).mean(1)

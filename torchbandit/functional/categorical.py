@@ -31,7 +31,7 @@ def _with_last(x: Tensor) -> Tensor:
 def derivatives(activation: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
     """Return the log likelihood's gradient `[1, K, *lanes]` and minus its Hessian `[1, K, K, *lanes]`."""
     every = _with_last(activation).softmax(1)
-    eye = identity_like(every.unsqueeze(1).transpose(1, 2))[:-1]
+    eye = identity_like(every.unsqueeze(2))[:-1]
     # Each 1 - p is found as the sum of the others, which a p near 1 would round to 0.
     p, others = every[:, :-1], every.unsqueeze(1) * (1 - eye)
     rest = others.sum(2)
@@ -50,17 +50,22 @@ def _solve(matrix: Tensor, right: Tensor) -> Tensor:
     return matmul(adjugate, right) / matmul(adjugate[:, :1], matrix[:, :, :1])
 
 
+def _damped(curvature: Tensor, V: Tensor, right: Tensor) -> Tensor:
+    """Return `(I + curvature V)⁻¹ right`."""
+    return _solve(identity_like(V) + matmul(curvature, V), right)
+
+
 def shrink_at(activation: Tensor, V: Tensor, chosen: Tensor) -> Tensor:
     """Return the covariance's gain `(W⁻¹ + V)⁻¹`, with the curvature `W` taken at `activation`."""
     curvature = derivatives(activation, chosen)[1]
-    return _solve(identity_like(V) + matmul(curvature, V), curvature)
+    return _damped(curvature, V, curvature)
 
 
 def _newton(activation: Tensor, m: Tensor, V: Tensor, chosen: Tensor) -> Tensor:
     """Return the mode's step for the softmax made linear at `activation`."""
     slope, curvature = derivatives(activation, chosen)
     right = slope + matvec(curvature, activation - m)
-    return _solve(identity_like(V) + matmul(curvature, V), right.unsqueeze(2)).squeeze(2)
+    return _damped(curvature, V, right.unsqueeze(2)).squeeze(2)
 
 
 def _log_omega(z: Tensor) -> Tensor:

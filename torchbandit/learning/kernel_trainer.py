@@ -112,11 +112,10 @@ class KernelTrainer(EncoderTrainer):
         amplitudes = outputs.new_tensor([START]).exp()
         gram = nystrom.kernel(points, points, amplitudes) + amplitudes[0, 2].square()
         if self.completed is None:
-            with _frozen(self.agent.filter):
-                centred = window._replace(rewards=window.rewards - self.model.level.detach())
-                return -windows.log_probs(self.agent.filter, self.kernel.unit[:, None, None] ** 2 * gram, centred).mean(
-                    0
-                )
+            filter, level, unit = self.agent.filter, self.model.level.detach(), self.kernel.unit[:, None, None]
+            with _frozen(filter):
+                centred = window._replace(rewards=window.rewards - level)
+                return -windows.log_probs(filter, unit.square() * gram, centred).mean(0)
         observed, identity = window.observed.T.unsqueeze(-1), torch.eye(gram.shape[-1]).to(gram)
         rewards = self.every_reward(window)
         predicted = windows.leave_one_out(gram * (observed & observed.mT) + _RANKING_NOISE * identity, rewards)

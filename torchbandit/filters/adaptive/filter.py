@@ -20,7 +20,7 @@ from torchbandit.filters.posterior import Posterior, shared_deviation
 from torchbandit.filters.stepping import Observation
 from torchbandit.filters.storage import Belief, State
 from torchbandit.functional import intercepts, running
-from torchbandit.functional.linalg import lay_out, spread_over
+from torchbandit.functional.linalg import diagonal, lay_out, spread_over
 from torchbandit.functional.noise import Noise
 from torchbandit.likelihoods import Likelihood, Normal
 from torchbandit.settings import Number
@@ -219,7 +219,7 @@ class AdaptiveFilter(GaussianFilter):
 
     def _mixed(self, belief: Belief) -> tuple[Tensor, Tensor]:
         """Return the members' average `loc [A, D, *batch]` and `cov`, with the level and the noise put in."""
-        loc, weights, size = belief.loc, self._weights(belief), belief.cov.diagonal(0, 1, 2).movedim(-1, 1)
+        loc, weights, size = belief.loc, self._weights(belief), diagonal(belief.cov)
         used = self.design(torch.ones_like(belief.constant).movedim(0, -1))
         used = torch.cat([used] * (self.categories or 1))
         if self._pools_level:
