@@ -1,4 +1,7 @@
-"""Play a Gaussian filter over wide features in blocks of rounds, which read and write its covariance once each."""
+"""Play a Gaussian filter in blocks of rounds, each of which passes over all the covariances only once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -9,22 +12,9 @@ from torchbandit.envs import Environment, Round
 from torchbandit.filters.gaussian import GaussianFilter
 from torchbandit.filters.stepping import Observation
 from torchbandit.filters.storage import overwrite
-from torchbandit.functional import block
-from torchbandit.functional.block import Activations
-from torchbandit.functional.linalg import WIDE, add_to_diagonal, read, spread_over
+from torchbandit.functional.linalg import read, spread_over
 from torchbandit.simulation.records import Records
 from torchbandit.simulation.result import TOLD
-
-
-def block_size(agent: Agent) -> int:
-    """Return how many rounds to play together. It is 1 for an agent that blocks don't suit."""
-    belief = agent.filter
-    if not (isinstance(belief, GaussianFilter) and belief.is_additive and not belief.arm_dim):
-        return 1
-    cov = belief.live_state.belief.cov
-    if cov.shape[1] < WIDE or not cov.movedim((1, 2), (-2, -1)).is_contiguous():
-        return 1
-    return 64 if cov.shape[1] >= 3 * WIDE else 32
 
 
 class DrawsAhead(nn.Module):
@@ -34,83 +24,97 @@ class DrawsAhead(nn.Module):
         super().__init__()
         self.env, self.rounds = env, Records(size, env.peek()._asdict())
 
+    def forward(self, count: int, run: Runner) -> Round:
+        return Round(**self.rounds.fill(count, run, DrawsAhead.draw, self))
+
     def draw(self) -> tuple[()]:
         return self.rounds.append(self.env()._asdict())
 
 
 class Blocks(nn.Module):
-    """Plays up to `size` rounds at a call. Its memory is that of one block."""
+    """Plays up to `size` rounds that have been drawn. A subclass keeps what the arms believe about their activations.
 
-    def __init__(self, agent: Agent, env: Environment) -> None:
+    `lanes` is the filter's: its replicas, behind any axes of its own.
+    """
+
+    fewest_rounds = 0  # A shorter run is faster a round at a time.
+
+    def __init__(self, agent: Agent) -> None:
         super().__init__()
-        self.size = block_size(agent)
-        self.ahead, self.player = DrawsAhead(env, self.size), _Player(agent, self.size)
+        self.agent, belief = agent, agent.filter
+        self.size, self.kind = self.size_for(self.filter), self._kind(agent)
+        by_arm, features = (belief.zeros(count).movedim(0, -1) for count in (belief.num_arms, belief.dim))
+        self.given = Records(self.size, {"features": features, "rewards": by_arm, "offer": by_arm.bool()})
+        self.told = Records(self.size, dict.fromkeys(TOLD, belief.zeros()) | {"action": belief.zeros().long()})
+
+    @staticmethod
+    def size_for(filter: GaussianFilter) -> int:
+        """Return how many rounds to play together. It is 1 for a filter that these blocks don't suit."""
+        raise NotImplementedError
+
+    @contextmanager
+    def playing(self) -> Iterator[None]:
+        """Surround a series of blocks. Within it, the filter's own weights may be out of date."""
+        yield
+
+    def run_block(self, count: int, run: Runner, drift: Tensor, added: Tensor) -> dict[str, Tensor]:
+        """Open a block, `play` its rounds, and close it.
+
+        `drift [count, *lanes]` is the variance that a weight gains before each round, and `added [*lanes]` in all.
+        """
+        raise NotImplementedError
+
+    def activations(self, row: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean and the variance `[A, *lanes]` in round `row [1]`."""
+        raise NotImplementedError
+
+    def observe(self, row: Tensor, seen: Observation, step: Tensor, shrink: Tensor) -> None:
+        """Condition on round `row [1]`, given its gains `[*lanes]`."""
+        raise NotImplementedError
+
+    @property
+    def filter(self) -> GaussianFilter:
+        return self.agent.filter  # type: ignore[return-value]
 
     def fits(self, agent: Agent) -> bool:
         """Say whether the agent still has the shape, dtype and device that this was made for."""
-        held, own = self.player.activations.mean[0], agent.filter.live_state.belief.loc[:, 0]
-        return agent is self.player.agent and (held.shape, held.dtype, held.device) == (
-            own.shape,
-            own.dtype,
-            own.device,
-        )
+        return agent is self.agent and self.kind == self._kind(agent)
 
-    def forward(self, count: int, run: Runner) -> tuple[Round, dict[str, Tensor]]:
-        """Return the rounds that were drawn, with the arms on offer, and what the agent has `TOLD`."""
-        drawn = Round(**self.ahead.rounds.fill(count, run, DrawsAhead.draw, self.ahead))
-        player, agent, given = self.player, self.player.agent, self.player.given.first(count)
-        filter: GaussianFilter = agent.filter  # type: ignore[assignment]
-        belief, clock, seen = filter.live_state
+    def forward(self, drawn: Round, run: Runner) -> tuple[Round, dict[str, Tensor]]:
+        """Return the rounds with the arms that were on offer, and what the agent has `TOLD`."""
+        agent, count, (belief, clock, seen) = self.agent, len(drawn.means), self.filter.live_state
         if not count:  # This only compiles.
-            return drawn, player.told.fill(0, run, _Player.play, player)
-        loc, cov = belief.loc.movedim(1, -1), belief.cov.movedim((1, 2), (-2, -1))
-
+            return drawn, self.play(0, run)
+        given, lanes = self.given.first(count), belief.cov.shape[3:]
         given["features"].copy_(agent.acting_inputs(drawn.context, None)[0])
         given["rewards"].copy_(drawn.rewards)
         given["offer"].copy_(agent.available if drawn.mask is None else drawn.mask & agent.available)
-        context = filter.design(given["features"]).movedim((0, 1), (-1, -2)).contiguous()
-        clocks = clock + spread_over(torch.arange(count, device=clock.device), cov.ndim - 3)
-        added = cov.new_zeros(count, *cov.shape[1:-2], dtype=torch.float64)
-        added = added + filter.drift(torch.ones_like(clocks), clocks)
-        drift = (added.cumsum(0) - added).movedim(0, -1).to(cov.dtype)
-
-        gains = block.open_block(player.activations, loc, cov, context, drift)
-        told = player.told.fill(count, run, _Player.play, player)
-        block.close_block(player.activations, loc, cov, gains, told["action"])
-        overwrite([belief.cov], [add_to_diagonal(belief.cov, added.sum(0).to(cov.dtype))])
+        clocks = clock + spread_over(torch.arange(count, device=clock.device), len(lanes))
+        added = clock.new_zeros(count, *lanes) + self.filter.drift(torch.ones_like(clocks), clocks)
+        drift = (x.to(belief.cov.dtype) for x in (added.cumsum(0) - added, added.sum(0)))
+        told = self.run_block(count, run, *drift)
         clock += count
         seen |= ~told["reward"].isnan().all(0)
         return drawn._replace(mask=given["offer"]), told
 
+    def play(self, count: int, run: Runner) -> dict[str, Tensor]:
+        return self.told.fill(count, run, Blocks._play_round, self)
 
-class _Player(nn.Module):
-    def __init__(self, agent: Agent, size: int) -> None:
-        super().__init__()
-        belief, self.agent = agent.filter, agent
-        held = belief.live_state.belief
-        for name, values in block.allocate(held.loc, held.cov, size)._asdict().items():
-            self.register_buffer(name, values, persistent=False)
-        by_arm, features = (belief.zeros(count).movedim(0, -1) for count in (belief.num_arms, belief.dim))
-        self.given = Records(size, {"features": features, "rewards": by_arm, "offer": by_arm.bool()})
-        self.told = Records(size, dict.fromkeys(TOLD, belief.zeros()) | {"action": belief.zeros().long()})
-
-    @property
-    def activations(self) -> Activations:
-        return Activations(*map(self._buffers.get, Activations._fields))  # type: ignore[arg-type]
-
-    def play(self) -> tuple[()]:
-        agent, activations = self.agent, self.activations
-        filter: GaussianFilter = agent.filter  # type: ignore[assignment]
-        at, belief = self.told.row, filter.live_state.belief
-        mean, variance = read(activations.mean, at), read(activations.variance, at).relu()
-        features, rewards, offer = (read(self.given.get_buffer(name), at) for name in self.given.names)
-        action = agent.decide(posterior := filter.summarise(belief, mean, variance), offer)
+    def _play_round(self) -> tuple[()]:
+        agent, filter, row, belief = self.agent, self.filter, self.told.row, self.filter.live_state.belief
+        mean, variance = self.activations(row)
+        features, rewards, offer = (read(self.given.get_buffer(name), row) for name in self.given.names)
+        action = agent.decide(posterior := filter.summarise(belief, mean, variance := variance.relu()), offer)
         reward = rewards.gather(-1, action.unsqueeze(-1)).squeeze(-1)
         seen, summary = Observation.of(features, action, reward), posterior.summary(action)
         log_prob, *gains, after = filter.gains(belief, seen.pick(mean), seen.pick(variance), seen)
-        played = seen.played(len(mean))[:, *[None] * (mean.ndim - 1 - action.ndim)]
-        block.observe_round(activations, at, action, *(torch.where(played, x, 0.0) for x in gains))
+        self.observe(row, seen, *gains)
         overwrite(belief, after)
         agent.count(action)
         told = action, reward, *summary, torch.where(seen.observed, log_prob, 0.0)
         return self.told.append(dict(zip(TOLD, told, strict=True)))
+
+    @staticmethod
+    def _kind(agent: Agent) -> tuple[object, ...]:
+        loc = agent.filter.live_state.belief.loc
+        return loc.shape, loc.dtype, loc.device

@@ -1,8 +1,8 @@
 """The loop that plays an agent against an environment."""
 
 import warnings
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,7 +16,8 @@ from torchbandit.compiling import Runner, compiler_available, full_precision
 from torchbandit.envs import Environment, Round
 from torchbandit.filters import stepping
 from torchbandit.modules import rename_keys
-from torchbandit.simulation.blocks import Blocks, block_size
+from torchbandit.simulation.block_kinds import WideBlocks, blocks_for
+from torchbandit.simulation.blocks import Blocks, DrawsAhead
 from torchbandit.simulation.delay import Delay
 from torchbandit.simulation.records import Records
 from torchbandit.simulation.result import TOLD, Result
@@ -24,7 +25,8 @@ from torchbandit.simulation.result import TOLD, Result
 _STRETCH = 128  # Rounds recorded between two copies into the result. It is fixed, so the rounds never shape a graph.
 _SECONDS_TO_COMPILE = 15.0
 _in_transit: WeakKeyDictionary[Environment, Delay] = WeakKeyDictionary()  # What one rollout leaves for the next.
-_blocks: WeakKeyDictionary[nn.Module, Blocks] = WeakKeyDictionary()  # Working space, which no copy or checkpoint needs.
+# Working space, which no copy or checkpoint needs.
+_blocks: WeakKeyDictionary[nn.Module, tuple[Blocks, DrawsAhead]] = WeakKeyDictionary()
 
 
 class Rollout(nn.Module):
@@ -69,8 +71,17 @@ class Rollout(nn.Module):
     @property
     def block(self) -> int:
         """The rounds that are played together. Calls that are multiples of this round alike, however a run is cut."""
+        return self._block_kind[1]
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether most of the work is large matrix products, which compiling doesn't speed up."""
+        return self._block_kind[0] is WideBlocks
+
+    @property
+    def _block_kind(self) -> tuple[type[Blocks] | None, int]:
         agent = self.plain_agent
-        return 1 if agent is None or self.in_transit is not None else block_size(agent)
+        return (None if agent is None or self.in_transit is not None else blocks_for(agent)) or (None, 1)
 
     def compile(self, required: bool = False) -> None:  # type: ignore[override]
         """Compile the round when it is next played. Unless that is `required`, a failure warns and play goes on."""
@@ -84,7 +95,7 @@ class Rollout(nn.Module):
     def compile_if_it_pays(self, rounds: int) -> bool:
         """Compile if the agent was compiled or `rounds` rounds would repay it, and say whether that happened."""
         agent = self.plain_agent
-        if agent is not None and (agent.filter.compiled or _compiling_pays(agent, rounds)):
+        if agent is not None and (agent.filter.compiled or _compiling_pays(agent, rounds, self.is_wide)):
             self.compile()
             self(0)
         return self.compiled
@@ -98,8 +109,12 @@ class Rollout(nn.Module):
         agent, device, examples = self.plain_agent, self.env.key.device, self.records.first(1)
         checks.check_memory("the result", rounds * sum(x.nbytes for x in examples.values()), device)
         curves = {name: x.new_empty(rounds, *x.shape[1:]) for name, x in examples.items()}
-        with self._run.lock, nullcontext() if agent is None else agent.lock, full_precision(device):
-            size, play = self._way_to_play(agent)
+        with (
+            self._run.lock,
+            nullcontext() if agent is None else agent.lock,
+            full_precision(device),
+            self._way_to_play(agent, rounds) as (size, play),
+        ):
             for first in range(0, max(rounds, 1), size):
                 with nullcontext() if agent is None else torch.inference_mode():
                     played = play(min(size, rounds - first))
@@ -109,15 +124,18 @@ class Rollout(nn.Module):
             curves["delay"] = torch.full((), self.in_transit.rounds, device=device).expand_as(curves["action"])
         return Result._make(map(curves.get, Result._fields))
 
-    def _way_to_play(self, agent: Agent | None) -> tuple[int, Callable[[int], dict[str, Tensor]]]:
-        """Return the most rounds to play at once, and the call that plays them."""
-        run = Runner() if agent is None else self._run
-        if agent is None or self.block == 1:
-            return _STRETCH, lambda count: self.records.fill(count, run, Rollout._play, self)
-        blocks = _blocks.get(self)
-        if blocks is None or not blocks.fits(agent):
-            blocks = _blocks[self] = Blocks(agent, self.env)
-        return blocks.size, lambda count: _outcome(*blocks(count, run))
+    @contextmanager
+    def _way_to_play(self, agent: Agent | None, rounds: int) -> Iterator[tuple[int, Callable[[int], dict[str, Any]]]]:
+        """Give the most rounds to play at once, and the call that plays them."""
+        run, kind = Runner() if agent is None else self._run, self._block_kind[0]
+        if agent is None or kind is None or 0 < rounds < kind.fewest_rounds:
+            yield _STRETCH, lambda count: self.records.fill(count, run, Rollout._play, self)
+            return
+        if self not in _blocks or not _blocks[self][0].fits(agent):
+            _blocks[self] = kind(agent), DrawsAhead(self.env, self.block)
+        blocks, ahead = _blocks[self]
+        with blocks.playing():
+            yield blocks.size, lambda count: _outcome(*blocks(ahead(count, run), run))
 
     def _play(self) -> tuple[()]:
         """Play one round in place. With a plain agent, nothing here reads a value back from the device."""
@@ -215,13 +233,12 @@ def _check_pair(agent: BaseAgent, env: Environment) -> Round:
     return drawn
 
 
-def _compiling_pays(agent: Agent, rounds: int) -> bool:
+def _compiling_pays(agent: Agent, rounds: int, wide: bool) -> bool:
     """Guess whether `rounds` eager rounds would take longer than compiling does. The guess uses no clock."""
     belief = agent.filter.live_state.belief
     calls = 2e-3 if agent.filter.categories or len(belief) > 2 else 6e-4  # A richer belief takes more calls.
     # A GPU has little to do, but an eager round launches hundreds of kernels.
-    values = 0 if block_size(agent) > 1 else sum(x.numel() for x in belief)  # Blocks' products gain nothing by it.
-    seconds = 8 * calls if agent.key.is_cuda else calls + 4e-9 * values
+    seconds = 8 * calls if agent.key.is_cuda else calls + 4e-9 * sum(x.numel() for x in belief) * (not wide)
     return compiler_available() and rounds * seconds > _SECONDS_TO_COMPILE
 
 

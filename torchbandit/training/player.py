@@ -43,8 +43,7 @@ class Player(nn.Module):
         """Compile as the user `asked`, or else as the run did `before`, or else if that pays. Say whether it was."""
         rollout = self.rollout
         if asked is None and before is None:
-            # Training wide features is large matrix products, which compiling doesn't speed up.
-            cost = 1 if self.learner is None else _LEARNING_COST if rollout.block == 1 else 0
+            cost = 1 if self.learner is None else 0 if rollout.is_wide else _LEARNING_COST
             rollout.compile_if_it_pays(rounds * cost)
         elif asked or (before and asked is None):
             rollout.compile(required=bool(asked))
