@@ -74,9 +74,11 @@ def observe_round(block: Packed, row: Tensor, action: Tensor, step: Tensor, shri
     played, x = (torch.arange(len(action), device=action.device), action), read(block.context, row, 1)
     step, shrink = (each.T.contiguous().unsqueeze(1) for each in (step, shrink))
     cov = block.cov[played]
-    gain = (cov[:, block.places] * x.unsqueeze(1)).sum(2) + read(block.drift, row, 1).unsqueeze(1) * x
+    whole = cov.index_select(1, block.places.flatten()).unflatten(1, block.places.shape)
+    gain = (whole * x.unsqueeze(1)).sum(2) + read(block.drift, row, 1).unsqueeze(1) * x
     column = (block.context * gain.unsqueeze(1)).sum(2)
-    block.cov[played] = cov - shrink * (gain[:, block.entries[0]] * gain[:, block.entries[1]])
+    left, right = (gain.index_select(1, each) for each in block.entries)
+    block.cov[played] = cov - shrink * (left * right)
     block.loc[played] += step * gain
     block.variance[played] -= shrink * column * column
     block.mean[played] += step * column
