@@ -303,9 +303,10 @@ class Agent(BaseAgent, Snapshotting):
         return self.encoder is not None or overrides(self, Agent, "encode", "filter_inputs")
 
     def _accepts(self, plain: bool, features: Tensor) -> Callable[..., bool] | None:
-        """Return the test for the runner's shortcut, which serves one request of an agent with no replicas."""
-        simple = plain and features.ndim == 1 and not self._encodes
-        return self.filter.inputs.accepts if simple else None
+        """Return the test for the runner's shortcut, if this call may open it."""
+        if not plain or self._encodes:
+            return None
+        return self.filter.inputs.accepts if features.ndim == 1 else self.filter.inputs.accepts_arrays
 
     def _encoded(self, context: TensorLike, arm_features: TensorLike | None) -> tuple[Any, Any]:
         if not self._encodes:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -83,6 +84,17 @@ class Inputs(NamedTuple):
             if not (valid and checks.is_reward(self.supports, reward)):
                 return False
         return type(context) is list and (len(context),) == self.context_shape and checks.are_finite(context)
+
+    def accepts_arrays(self, context: np.ndarray, *outcome: np.ndarray) -> bool:
+        """Say the same of many contexts, and of any actions and rewards, that have the right shapes and dtypes."""
+        if outcome:
+            action, reward = outcome
+            valid = action.view(np.uint64).max() < self.num_arms  # Unsigned, a negative number is the largest.
+            if not (valid and abs(reward).max() <= checks.LARGEST_INPUT):
+                return False
+            if not self.supports(torch.from_numpy(reward)).all():
+                return False
+        return abs(context).max(initial=0) <= checks.LARGEST_INPUT
 
     def context(self, context: Any) -> tuple[Tensor, tuple[int, ...]]:
         """Return the context, and `()` or `(n,)` for its axis of rounds or requests."""

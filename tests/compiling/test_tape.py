@@ -68,3 +68,51 @@ def test_scratch_space_starts_afresh_and_a_users_python_always_runs():
     env = tb.envs.DriftingBandit(2, 1, contexts=lambda noise, shape: calls.append(0) or torch.ones(shape))
     tb.simulate(tb.Agent(tb.MomentFilter(2, 1)), env, 60, compile=False)
     assert len(calls) > 60
+
+
+def warmed_up(monkeypatch):
+    """Return an agent with replicas whose calls take the shortcut, and a round for it."""
+    monkeypatch.setattr(runner, "_CALLS_BEFORE_TAPING", 1)
+    agent = tb.Agent(tb.MomentFilter(3, 2, batch_shape=(2,)), seed=0)
+    context, reward = torch.tensor([[1.0, 2.0], [-1.0, 0.5]]), torch.tensor([0.0, 1.0])
+    agent.update(context, action := agent.select(context), reward)
+    assert len(agent._run._shortcuts) == 2
+    return agent, {"context": context, "action": action, "reward": reward}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("context", [[1.0, torch.nan], [0.0, 0.0]]),
+        ("context", [[1.0, -1e16], [0.0, 0.0]]),
+        ("context", [[1.0, 1.0]]),
+        ("action", [0, 3]),
+        ("action", [-1, 0]),
+        ("action", [0.0, 1.0]),
+        ("action", [True, False]),
+        ("reward", [0.5, 1.0]),
+        ("reward", [torch.inf, 1.0]),
+        ("reward", [1.0]),
+    ],
+)
+def test_repeated_calls_with_replicas_still_refuse_bad_input(name, value, monkeypatch):
+    agent, good = warmed_up(monkeypatch)
+    before = agent.state_dict()
+    with pytest.raises((TypeError, ValueError), match=name):
+        agent.update(**good | {name: torch.tensor(value)})
+    assert_equal(agent.state_dict(), before)
+
+
+def test_repeated_calls_with_replicas_take_every_form_of_input(monkeypatch):
+    agent, good = warmed_up(monkeypatch)
+    reference, (context, action, reward) = copy.deepcopy(agent), good.values()
+    forms = [
+        (context.T, action.flip(0), reward),
+        (context.bfloat16(), action.int(), reward.bool()),
+        (context.tolist(), action.numpy(), torch.tensor([torch.nan, 0.0])),
+        (context.clone().requires_grad_(), action, reward.double()),
+    ]
+    found = [(agent.select(row[0]), agent.update(*row)) for row in forms]
+    monkeypatch.setattr(runner, "_CALLS_BEFORE_TAPING", 10**9)
+    assert_equal(found, [(reference.select(row[0]), reference.update(*row)) for row in forms])
+    assert_equal(agent.state_dict(), reference.state_dict())

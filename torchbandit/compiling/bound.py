@@ -40,6 +40,15 @@ class Bound:
             slot.copy_(given.detach() if given.requires_grad else given)
         return tensors
 
+    def load_alike(self, args: Sequence[Any]) -> bool:
+        """`load` them if each is a CPU tensor with its slot's shape and kind of number, and say whether they were."""
+        for slot, x in zip(self.slots, args, strict=True):
+            alike = type(x) is Tensor and x.is_cpu and x.shape == slot.shape and not x.requires_grad
+            if not (alike and (x.dtype == slot.dtype or (x.is_floating_point() and slot.is_floating_point()))):
+                return False
+            slot.copy_(x)
+        return True
+
     def make_slots(self, args: Sequence[Any]) -> None:
         with torch.inference_mode(False):  # They will be written to in any mode.
             self.slots = [x.new_zeros(x.shape) for x in args if isinstance(x, Tensor)]

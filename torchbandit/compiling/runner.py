@@ -76,7 +76,8 @@ class Runner:
     def infer(self, function: Function, module: nn.Module, *args: Any, accepts: Function | None = None) -> Tensor:
         """Return the only result of a call that needs no gradient. `args[0]` is a tensor.
 
-        `accepts` opens the `shortcut` to later calls. It says whether plain values can stand for these tensors.
+        `accepts` opens the `shortcut` to later calls. It says whether plain values can stand for these tensors, or,
+        if the first has several axes, whether arrays like them are valid.
         """
         if torch.compiler.is_dynamo_compiling():
             with torch.no_grad():
@@ -94,13 +95,18 @@ class Runner:
             return bound.replay(1)[0].clone()
 
     def shortcut(self, function: Function, *given: Any) -> Tensor | None:
-        """Repeat an `infer` on new numbers and vectors, as yet unchecked. Return `None` if it has to go the long way.
+        """Repeat an `infer` on new values, as yet unchecked. Return `None` if it has to go the long way.
 
-        For one small request, each call into torch costs as much as the whole graph does, and this makes few.
+        For a small request, each call into torch costs as much as the whole graph does, and this makes few.
         """
         if torch.compiler.is_dynamo_compiling() or function not in self._shortcuts:
             return None
         bound, views, accepts = self._shortcuts[function]
+        if views[0].ndim > 1:
+            if not (bound.load_alike(given) and accepts(*views) and bound.unchanged()):
+                return None
+            with full_precision(given[0].device):
+                return bound.replay(1)[0].clone()
         values = list(map(_plain, given))
         if not (accepts(*values) and bound.unchanged()):
             return None

@@ -33,10 +33,16 @@ def allocate(loc: Tensor, size: int) -> Packed:
     entries = torch.cat([torch.arange(dim, device=loc.device).expand(2, -1), entries], 1)
     places, order = entries.new_empty(dim, dim), torch.arange(entries.shape[1], device=loc.device)
     places[entries[0], entries[1]] = places[entries[1], entries[0]] = order
-    weights = (loc.new_empty(replicas, arms, count, members) for count in (dim, len(order)))
-    rounds = loc.new_zeros(replicas, size, dim, members), loc.new_zeros(replicas, size, members)
-    activations = (loc.new_zeros(replicas, arms, size, members) for _ in range(2))
-    return Packed(*weights, *rounds, *activations, entries, places)
+    return Packed(
+        loc=loc.new_empty(replicas, arms, dim, members),
+        cov=loc.new_empty(replicas, arms, len(order), members),
+        context=loc.new_zeros(replicas, size, dim, members),
+        drift=loc.new_zeros(replicas, size, members),
+        mean=loc.new_zeros(replicas, arms, size, members),
+        variance=loc.new_zeros(replicas, arms, size, members),
+        entries=entries,
+        places=places,
+    )
 
 
 def pack(block: Packed, loc: Tensor, cov: Tensor) -> None:
