@@ -72,14 +72,14 @@ def open_block(block: Packed, context: Tensor) -> None:
 
 def activations(block: Packed, row: Tensor) -> tuple[Tensor, ...]:
     """Return the mean and the variance `[A, M, B]` of round `row [1]`."""
-    return tuple(read(x, row, 2).movedim(0, -1).contiguous() for x in (block.mean, block.variance))
+    return tuple(_gather(x, 2, row).movedim(0, -1).contiguous() for x in (block.mean, block.variance))
 
 
 def observe_round(block: Packed, row: Tensor, action: Tensor, step: Tensor, shrink: Tensor) -> None:
     """Condition each replica's `action [B]` on round `row [1]`, in place. The gains are `[M, B]`."""
     played, x = (torch.arange(len(action), device=action.device), action), read(block.context, row, 1)
     step, shrink = (each.T.contiguous().unsqueeze(1) for each in (step, shrink))
-    cov = block.cov[played]
+    cov = _gather(block.cov, 1, action.view(-1, 1, 1, 1))
     whole = cov.index_select(1, block.places.flatten()).unflatten(1, block.places.shape)
     gain = (whole * x.unsqueeze(1)).sum(2) + read(block.drift, row, 1).unsqueeze(1) * x
     column = (block.context * gain.unsqueeze(1)).sum(2)
@@ -93,6 +93,11 @@ def observe_round(block: Packed, row: Tensor, action: Tensor, step: Tensor, shri
 def close_block(block: Packed, added: Tensor) -> None:
     """Give every weight the variance `added [M, B]` during the block."""
     _parts(block)[0].add_(added.T.contiguous()[:, None, None])
+
+
+def _gather(values: Tensor, axis: int, index: Tensor) -> Tensor:
+    """Index one axis away. Compiled, a gather is copied out in order, which is faster than reading it in place."""
+    return values.gather(axis, index.expand_as(values.narrow(axis, 0, 1))).squeeze(axis)
 
 
 def _parts(block: Packed) -> tuple[Tensor, ...]:
