@@ -98,7 +98,8 @@ def test_only_a_large_bank_is_packed_and_it_resumes_exactly():
     assert (rollout(100).block, rollout(200).block) == (1, 8)
     whole, first, second = (rollout(200) for _ in range(3))
     expected = whole(32).log_prob
-    first(16)
+    with torch.inference_mode():
+        first(16)
     second.load_state_dict(first.state_dict())
     assert_equal(second(16).log_prob, expected[16:])
     assert_equal(second.state_dict(), whole.state_dict())

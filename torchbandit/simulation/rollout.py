@@ -132,7 +132,8 @@ class Rollout(nn.Module):
             yield _STRETCH, lambda count: self.records.fill(count, run, Rollout._play, self)
             return
         if self not in _blocks or not _blocks[self][0].fits(agent):
-            _blocks[self] = kind(agent), DrawsAhead(self.env, self.block)
+            with torch.inference_mode(False), torch.no_grad():  # They will be written to in any mode.
+                _blocks[self] = kind(agent), DrawsAhead(self.env, self.block)
         blocks, ahead = _blocks[self]
         with blocks.playing():
             yield blocks.size, lambda count: _outcome(*blocks(ahead(count, run), run))
