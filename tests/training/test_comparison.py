@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
 @pytest.fixture(autouse=True)
 def short_steps(monkeypatch):
-    monkeypatch.setattr(online, "_MOST_ROUNDS_A_STEP", 7)
+    monkeypatch.setattr(online.Comparison, "_default_step", lambda _: 7)
 
 
 def test_curves_files_and_tensorboard_match_simulate(tmp_path, monkeypatch):

@@ -88,7 +88,7 @@ def assert_same_run(first, second):
 
 
 def test_every_filter_resumes_exactly_from_the_middle_of_a_step(monkeypatch, capsys):
-    monkeypatch.setattr(online, "_MOST_ROUNDS_A_STEP", 7)
+    monkeypatch.setattr(online.Comparison, "_default_step", lambda _: 7)
     config = write_config("c.yaml", rounds=26, delay=2, checkpoint_seconds=0, agents=EVERY_KIND)
     run(config, "--out", "whole")
 
