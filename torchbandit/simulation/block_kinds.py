@@ -19,12 +19,12 @@ from torchbandit.simulation.blocks import Blocks
 _FEWEST_BYTES, _FEWEST_VALUES_A_MEMBER, _FEWEST_MEMBERS = 1 << 23, 500, 4
 
 
-def blocks_for(agent: Agent) -> tuple[type[Blocks], int] | None:
-    """Return the kind of block that suits `agent`, if any does, and its size."""
+def blocks_for(agent: Agent) -> type[Blocks] | None:
+    """Return the kind of block that suits `agent`, if any does."""
     belief = agent.filter
     if not (isinstance(belief, GaussianFilter) and belief.is_additive and not belief.arm_dim):
         return None
-    return next(((kind, size) for kind in (WideBlocks, PackedBlocks) if (size := kind.size_for(belief)) > 1), None)
+    return next((kind for kind in (WideBlocks, PackedBlocks) if kind.size_for(belief) > 1), None)
 
 
 class WideBlocks(Blocks):
@@ -33,8 +33,7 @@ class WideBlocks(Blocks):
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
         belief = self.filter.live_state.belief
-        for name, values in block.allocate(belief.loc, belief.cov, self.size)._asdict().items():
-            self.register_buffer(name, values, persistent=False)
+        self.hold(block.allocate(belief.loc, belief.cov, self.size))
 
     @staticmethod
     def size_for(filter: GaussianFilter) -> int:
@@ -47,22 +46,18 @@ class WideBlocks(Blocks):
         belief = self.filter.live_state.belief
         loc, cov = belief.loc.movedim(1, -1), belief.cov.movedim((1, 2), (-2, -1))
         context = self.filter.design(self.given.first(count)["features"]).movedim((0, 1), (-1, -2)).contiguous()
-        gains = block.open_block(self._held, loc, cov, context, drift.movedim(0, -1))
+        gains = block.open_block(self.held, loc, cov, context, drift.movedim(0, -1))
         told = self.play(count, run)
-        block.close_block(self._held, loc, cov, gains, told["action"])
+        block.close_block(self.held, loc, cov, gains, told["action"])
         overwrite([belief.cov], [add_to_diagonal(belief.cov, added)])
         return told
 
     def activations(self, row: Tensor) -> tuple[Tensor, Tensor]:
-        return read(self._held.mean, row), read(self._held.variance, row)
+        return read(self.held.mean, row), read(self.held.variance, row)
 
     def observe(self, row: Tensor, seen: Observation, step: Tensor, shrink: Tensor) -> None:
         played = seen.played(self.filter.num_arms)[:, *[None] * (step.ndim - seen.action.ndim)]
-        block.observe_round(self._held, row, seen.action, *(torch.where(played, x, 0.0) for x in (step, shrink)))
-
-    @property
-    def _held(self) -> block.Activations:
-        return block.Activations(*map(self._buffers.get, block.Activations._fields))  # type: ignore[arg-type]
+        block.observe_round(self.held, row, seen.action, *(torch.where(played, x, 0.0) for x in (step, shrink)))
 
 
 class PackedBlocks(Blocks):
@@ -72,8 +67,7 @@ class PackedBlocks(Blocks):
 
     def __init__(self, agent: Agent) -> None:
         super().__init__(agent)
-        for name, values in packed.allocate(self._weights[0], self.size)._asdict().items():
-            self.register_buffer(name, values, persistent=False)
+        self.hold(packed.allocate(self._weights[0], self.size))
 
     @staticmethod
     def size_for(filter: GaussianFilter) -> int:
@@ -84,32 +78,32 @@ class PackedBlocks(Blocks):
 
     @contextmanager
     def playing(self) -> Iterator[None]:
-        packed.pack(self._held, *self._weights)
+        packed.pack(self.held, *self._weights)
         try:
             yield
         finally:
-            packed.unpack(self._held, *self._weights)
+            packed.unpack(self.held, *self._weights)
 
     def run_block(self, count: int, run: Runner, drift: Tensor, added: Tensor) -> dict[str, Tensor]:
-        self._held.drift[:, :count] = self._flat(drift, 1).movedim(-1, 0)
+        self.held.drift[:, :count] = self._flat(drift, 1).movedim(-1, 0)
         run.replayable(PackedBlocks._open, self)(1)
         told = self.play(count, run)
-        packed.close_block(self._held, self._flat(added, 0))
+        packed.close_block(self.held, self._flat(added, 0))
         return told
 
     def activations(self, row: Tensor) -> tuple[Tensor, Tensor]:
-        mean, variance = packed.activations(self._held, row)
+        mean, variance = packed.activations(self.held, row)
         shape = self.filter.live_state.belief.loc[:, 0].shape
         return mean.view(shape), variance.view(shape)
 
     def observe(self, row: Tensor, seen: Observation, step: Tensor, shrink: Tensor) -> None:
         gains = (self._flat(torch.where(seen.observed, x, 0.0).contiguous(), 0) for x in (step, shrink))
-        packed.observe_round(self._held, row, seen.action.flatten(), *gains)
+        packed.observe_round(self.held, row, seen.action.flatten(), *gains)
 
     def _open(self) -> tuple[()]:
         context = self.filter.design(self.given.get_buffer("features"))
         lanes = self.filter.live_state.belief.loc.shape[2:]
-        packed.open_block(self._held, self._flat(context.expand(*context.shape[:2], *lanes).contiguous(), 2))
+        packed.open_block(self.held, self._flat(context.expand(*context.shape[:2], *lanes).contiguous(), 2))
         return ()
 
     def _flat(self, values: Tensor, leading: int) -> Tensor:
@@ -120,7 +114,3 @@ class PackedBlocks(Blocks):
     def _weights(self) -> tuple[Tensor, Tensor]:
         belief = self.filter.live_state.belief
         return self._flat(belief.loc, 2), self._flat(belief.cov, 3)
-
-    @property
-    def _held(self) -> packed.Packed:
-        return packed.Packed(*map(self._buffers.get, packed.Packed._fields))  # type: ignore[arg-type]

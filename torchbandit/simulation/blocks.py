@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -42,7 +43,7 @@ class Blocks(nn.Module):
     def __init__(self, agent: Agent) -> None:
         super().__init__()
         self.agent, belief = agent, agent.filter
-        self.size, self.kind = self.size_for(self.filter), self._kind(agent)
+        self.size, self.made_for = self.size_for(self.filter), _placement(agent)
         by_arm, features = (belief.zeros(count).movedim(0, -1) for count in (belief.num_arms, belief.dim))
         self.given = Records(self.size, {"features": features, "rewards": by_arm, "offer": by_arm.bool()})
         self.told = Records(self.size, dict.fromkeys(TOLD, belief.zeros()) | {"action": belief.zeros().long()})
@@ -72,13 +73,23 @@ class Blocks(nn.Module):
         """Condition on round `row [1]`, given its gains `[*lanes]`."""
         raise NotImplementedError
 
+    def hold(self, space: Any) -> None:
+        """Keep a named tuple of working tensors as buffers, so that a compiled round can write to them."""
+        self.held_type = type(space)
+        for name, values in space._asdict().items():
+            self.register_buffer(name, values, persistent=False)
+
+    @property
+    def held(self) -> Any:
+        return self.held_type(*map(self._buffers.get, self.held_type._fields))
+
     @property
     def filter(self) -> GaussianFilter:
         return self.agent.filter  # type: ignore[return-value]
 
     def fits(self, agent: Agent) -> bool:
         """Say whether the agent still has the shape, dtype and device that this was made for."""
-        return agent is self.agent and self.kind == self._kind(agent)
+        return agent is self.agent and self.made_for == _placement(agent)
 
     def forward(self, drawn: Round, run: Runner) -> tuple[Round, dict[str, Tensor]]:
         """Return the rounds with the arms that were on offer, and what the agent has `TOLD`."""
@@ -103,8 +114,9 @@ class Blocks(nn.Module):
     def _play_round(self) -> tuple[()]:
         agent, filter, row, belief = self.agent, self.filter, self.told.row, self.filter.live_state.belief
         mean, variance = self.activations(row)
+        variance = variance.relu()
         features, rewards, offer = (read(self.given.get_buffer(name), row) for name in self.given.names)
-        action = agent.decide(posterior := filter.summarise(belief, mean, variance := variance.relu()), offer)
+        action = agent.decide(posterior := filter.summarise(belief, mean, variance), offer)
         reward = rewards.gather(-1, action.unsqueeze(-1)).squeeze(-1)
         seen, summary = Observation.of(features, action, reward), posterior.summary(action)
         log_prob, *gains, after = filter.gains(belief, seen.pick(mean), seen.pick(variance), seen)
@@ -114,7 +126,7 @@ class Blocks(nn.Module):
         told = action, reward, *summary, torch.where(seen.observed, log_prob, 0.0)
         return self.told.append(dict(zip(TOLD, told, strict=True)))
 
-    @staticmethod
-    def _kind(agent: Agent) -> tuple[object, ...]:
-        loc = agent.filter.live_state.belief.loc
-        return loc.shape, loc.dtype, loc.device
+
+def _placement(agent: Agent) -> tuple[object, ...]:
+    loc = agent.filter.live_state.belief.loc
+    return loc.shape, loc.dtype, loc.device

@@ -71,17 +71,18 @@ class Rollout(nn.Module):
     @property
     def block(self) -> int:
         """The rounds that are played together. Calls that are multiples of this round alike, however a run is cut."""
-        return self._block_kind[1]
+        kind = self._block_kind
+        return 1 if kind is None else kind.size_for(self.agent.filter)  # type: ignore[arg-type]
 
     @property
     def is_wide(self) -> bool:
         """Whether most of the work is large matrix products, which compiling doesn't speed up."""
-        return self._block_kind[0] is WideBlocks
+        return self._block_kind is WideBlocks
 
     @property
-    def _block_kind(self) -> tuple[type[Blocks] | None, int]:
+    def _block_kind(self) -> type[Blocks] | None:
         agent = self.plain_agent
-        return (None if agent is None or self.in_transit is not None else blocks_for(agent)) or (None, 1)
+        return None if agent is None or self.in_transit is not None else blocks_for(agent)
 
     def compile(self, required: bool = False) -> None:  # type: ignore[override]
         """Compile the round when it is next played. Unless that is `required`, a failure warns and play goes on."""
@@ -127,7 +128,7 @@ class Rollout(nn.Module):
     @contextmanager
     def _way_to_play(self, agent: Agent | None, rounds: int) -> Iterator[tuple[int, Callable[[int], dict[str, Any]]]]:
         """Give the most rounds to play at once, and the call that plays them."""
-        run, kind = Runner() if agent is None else self._run, self._block_kind[0]
+        run, kind = Runner() if agent is None else self._run, self._block_kind
         if agent is None or kind is None or 0 < rounds < kind.fewest_rounds:
             yield _STRETCH, lambda count: self.records.fill(count, run, Rollout._play, self)
             return
