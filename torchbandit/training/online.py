@@ -170,7 +170,8 @@ class Comparison(LightningModule):
         values = 1 + sum(x.numel() // each.rollout.block for each in self.players for x in each.rollout.agent.buffers())
         most = min(_MOST_ROUNDS_A_STEP, _VALUES_A_STEP // values, _DECISIONS_A_STEP // self.local_replicas)
         most = most if all(self.compiled.values()) else min(most, _BLOCK)
-        return most // _BLOCK * _BLOCK or 2 ** (max(most, 1).bit_length() - 1)  # Steps then never cut a block unevenly.
+        # A shorter step is a power of two, so that one ends on every multiple of `_BLOCK`.
+        return most // _BLOCK * _BLOCK or 2 ** (max(most, 1).bit_length() - 1)
 
     def train_dataloader(self) -> range:
         """Return a ticket for each step of an epoch. The rounds are counted here, so a loader may restart."""
